@@ -1,0 +1,3 @@
+from omop_prognosis.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The normalised view of an OMOP database, on any engine."""

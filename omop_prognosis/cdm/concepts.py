@@ -1,0 +1,82 @@
+"""Expands concept sets against one CDM's vocabulary."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+
+import ibis
+import pandas as pd
+import pyarrow as pa
+
+from omop_prognosis.cdm.engine import Engine
+from omop_prognosis.concept_sets import ConceptSet
+from omop_prognosis.errors import UserError
+
+_LONGEST_LITERAL_LIST = 200
+
+
+class Concepts:
+    def __init__(
+        self,
+        engine: Engine,
+        sets: Mapping[str, ConceptSet],
+        table: Callable[[str], ibis.Table | None],
+        note: Callable[[str], None],
+    ) -> None:
+        self._engine, self._table, self._note = engine, table, note
+        for name in sorted((set(engine.site.concept_sets) | set(engine.site.local_codes)) - set(sets)):
+            note(f"The site file names the concept set '{name}', which this study does not have. Is it misspelt?")
+        self.sets = {**sets, **engine.site.concept_sets}
+        self.used: dict[str, frozenset[int]] = {}
+
+    def ids(self, *names: str) -> list[int]:
+        """The members of these sets at this site."""
+        for name in names:
+            if name not in self.sets:
+                raise UserError(f"No concept set is named '{name}'. Define it under [concept_sets] in the study.")
+            if name not in self.used:
+                local = self._engine.site.local_codes.get(name, ())
+                self.used[name] = frozenset(self._expand(self.sets[name]).union(local) - {0})
+        return sorted(set().union(*(self.used[name] for name in names)))
+
+    def _expand(self, members: ConceptSet) -> set[int]:
+        found = {*members.ids, *members.with_descendants, *self._descendants_of(members.with_descendants)}
+        if members.with_mapped:
+            links = self._table("concept_relationship")
+            if links is None:
+                raise UserError("A concept set includes mapped concepts, which needs the table concept_relationship.")
+            roots = set(members.with_mapped) & set(members.with_descendants)
+            links = links.filter(
+                self.among(links.concept_id_2, {*members.with_mapped, *self._descendants_of(roots)}),
+                links.relationship_id == "Maps to",
+                links.invalid_reason.fill_null("") == "",
+            )
+            found.update(self._engine.fetch(links.select("concept_id_1"))["concept_id_1"].to_pylist())
+        return found - self._expand(members.exclude) if members.exclude else found
+
+    def _descendants_of(self, roots: Iterable[int]) -> list[int]:
+        return [int(member) for root in roots for member in self._hierarchy.get(root, ())]
+
+    @cached_property
+    def _hierarchy(self) -> dict[int, pd.Series]:
+        """One scan serves every set."""
+        table = self._table("concept_ancestor")
+        if table is None:
+            self._note("There is no concept_ancestor table, so concept sets match their listed ids and no descendants.")
+            return {}
+        parts = [part for members in self.sets.values() for part in (members, members.exclude) if part]
+        roots = {root for part in parts for root in part.with_descendants}
+        pairs = self._engine.fetch(table.drop_null().filter(lambda t: self.among(t.ancestor_concept_id, roots)))
+        return dict(iter(pairs.to_pandas().groupby("ancestor_concept_id").descendant_concept_id))
+
+    def among(self, column: ibis.Column, ids: Iterable[int]) -> ibis.Column:
+        listed = sorted(ids)
+        if len(listed) <= _LONGEST_LITERAL_LIST:
+            return column.isin(listed or [-1])
+        return column.isin(self._engine.upload(pa.table({"id": pa.array(listed, pa.int64())})).id)
+
+    def names(self, ids: Iterable[int]) -> dict[int, str]:
+        table = self._table("concept")
+        if table is None:
+            return {}
+        found = self._engine.fetch(table.filter(self.among(table.concept_id, ids), table.concept_name.notnull()))
+        return dict(zip(found["concept_id"].to_pylist(), found["concept_name"].to_pylist(), strict=True))

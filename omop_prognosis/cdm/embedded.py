@@ -1,0 +1,153 @@
+"""DuckDB over a folder of files, a DuckDB file or a SQLite file."""
+
+import re
+import sqlite3
+import zlib
+from collections.abc import Iterator
+from contextlib import closing
+from gzip import BadGzipFile
+from pathlib import Path
+
+import duckdb
+import ibis
+import pyarrow as pa
+
+from omop_prognosis.cdm import files, schema
+from omop_prognosis.cdm.engine import BATCH_ROWS, Engine, identifier, quoted
+from omop_prognosis.cdm.spelling import Typist
+from omop_prognosis.errors import UserError
+from omop_prognosis.site import Site
+
+_MEMORY_BEFORE_SPILLING = "1500MB"
+_CSV_FAULTS = {
+    "Expected Number of Columns": "the row and the header have different numbers of fields, or the file is cut short",
+    "unterminated quote": "a quotation mark is not closed, or the file is cut short",
+    "Invalid unicode": "the text is not UTF-8",
+    "Maximum line size": "the row is over 2 MB long",
+}
+
+
+class Embedded(Engine):
+    errors = (duckdb.Error, sqlite3.Error, pa.ArrowException, OSError)
+
+    def __init__(self, source: Path, site: Site, scratch: Path | None) -> None:
+        super().__init__(site)
+        self.source = source
+        if not source.exists():
+            # A connection string typed here may hold a password.
+            shown = "that you gave" if re.search("[@=]", str(source)) else source
+            raise UserError(
+                f"The CDM {shown} does not exist. Give a folder, a DuckDB or SQLite file, or a database URL."
+            )
+        config = {"autoinstall_known_extensions": "false", "temp_directory": str(scratch / "duckdb") if scratch else ""}
+        self.database = duckdb.connect(
+            config={**config, **({"memory_limit": _MEMORY_BEFORE_SPILLING} if scratch else {})}
+        )
+        self.connection = ibis.duckdb.from_connection(self.database)
+        self.database.execute(f"SET TimeZone = {quoted(site.time_zone)}; SET enable_progress_bar = false")
+        self.database.execute("SET preserve_insertion_order = false")
+        self._define = self._from_folder
+        if source.is_file():
+            with source.open("rb") as file:
+                self._define = self._from_sqlite if file.read(6) == b"SQLite" else self._from_duckdb
+            if self._define == self._from_duckdb:
+                with self.reporting(f"{source} is not a folder, a SQLite file or a DuckDB file that can be opened"):
+                    self.database.execute(f"ATTACH {quoted(source)} AS source (TYPE duckdb, READ_ONLY)")
+
+    def table(self, name: str) -> ibis.Table | None:
+        with self.reporting(f"Cannot read `{name}` in {self.source}"):
+            return self.connection.table(f"cdm_{name}") if self._define(name) else None
+
+    def _batches(self, query: ibis.Table) -> Iterator[pa.RecordBatch]:
+        wanted = query.schema().to_pyarrow()
+        for batch in self.connection.to_pyarrow_batches(query, chunk_size=BATCH_ROWS):
+            yield batch.cast(wanted)
+
+    def keep(self, query: ibis.Table) -> ibis.Table:
+        return self.upload(self.fetch(query))
+
+    def _type(self, name: str, query: str, where: object) -> None:
+        Typist(self.database, self.site, name, lambda column, value: str(where)).create(f"cdm_{name}", query, False)
+
+    def _type_columns(self, name: str, relation: str, where: object) -> None:
+        header = [row[0] for row in self.database.execute(f"DESCRIBE FROM {relation}").fetchall()]
+        found = schema.match_columns(name, header, where)
+        listing = ", ".join(f"{identifier(header[position])} AS {column}" for column, position in found.items())
+        self._type(name, f"SELECT {listing} FROM {relation}", where)
+
+    def _from_folder(self, name: str) -> bool:
+        paths = files.table_files(self.source, self.locate(name)[1])
+        if paths and files.is_parquet(paths[0]):
+            listing = ", ".join(map(files.literal_path, paths))
+            where = paths[0] if len(paths) == 1 else self.source / name
+            self._type_columns(name, f"read_parquet([{listing}], union_by_name = true)", where)
+        elif paths := [path for path in paths if len(paths) == 1 or path.stat().st_size]:
+            self._from_text(name, paths)
+        return bool(paths)
+
+    def _from_text(self, name: str, paths: list[Path]) -> None:
+        parts = []
+        for path in paths:
+            try:
+                parts.append(files.Delimited.inspect(path, name))
+                parts[-1].check_whole()
+            except (EOFError, BadGzipFile, zlib.error):
+                raise UserError(f"{path} is cut short or is not gzip. Export or copy it again.") from None
+
+        def locate(column: str, value: str) -> str:
+            lines = ((part.path, part.line_of(column, value)) for part in parts)
+            return next((f"{path}, line {line}" for path, line in lines if line), str(paths[0]))
+
+        query = " UNION ALL BY NAME ".join(part.query(name) for part in parts)
+        try:
+            Typist(self.database, self.site, name, locate).create(f"cdm_{name}", query, True)
+        except duckdb.InvalidInputException as error:
+            # DuckDB's own message repeats the patient's row.
+            message = str(error)
+            path = next((path for path in paths if str(path.absolute()) in message), paths[0])
+            line = re.search(r"Line: (\d+)", message)
+            fault = next((why for sign, why in _CSV_FAULTS.items() if sign in message), "the line ends are mixed")
+            raise UserError(f"{path}{f', line {line[1]}' if line else ''}: {fault}. Export it again.") from None
+
+    def _from_duckdb(self, name: str) -> bool:
+        schema_name, table = self.locate(name)
+        found = self.database.execute(
+            "SELECT table_schema, table_name FROM information_schema.tables WHERE table_catalog = 'source' "
+            "AND lower(table_name) = $table AND lower(table_schema) = lower(coalesce($schema, table_schema))",
+            {"table": table, "schema": schema_name},
+        ).fetchall()
+        if len(found) > 1:
+            raise UserError(f"{self.source} holds `{table}` in several schemas. Set `cdm_schema` in the site file.")
+        for place in found:
+            self._type_columns(name, "source." + ".".join(map(identifier, place)), f"`{table}` in {self.source}")
+        return bool(found)
+
+    def _from_sqlite(self, name: str) -> bool:
+        """Through Python's own driver, because DuckDB would download an extension."""
+        table = identifier(self.locate(name)[1])
+        where = f"`{name}` in {self.source}"
+        uri = f"{self.source.absolute().as_uri()}?mode=ro"
+        with closing(sqlite3.connect(uri, uri=True, check_same_thread=False)) as database:
+            header = [row[1] for row in database.execute(f"PRAGMA table_info({table})")]
+            if not header:
+                return False
+            found = schema.match_columns(name, header, where)
+            kinds = schema.columns(name)
+            listing = ", ".join(_sqlite_text(identifier(header[at]), kinds[column]) for column, at in found.items())
+            cursor = database.execute(f"SELECT {listing} FROM {table}")
+            texts = pa.schema(dict.fromkeys(found, pa.string()))
+            batches = (
+                pa.record_batch(list(zip(*rows, strict=True)), texts)
+                for rows in iter(lambda: cursor.fetchmany(50_000), [])
+            )
+            self.database.register("sqlite_rows", pa.RecordBatchReader.from_batches(texts, batches))
+            self._type(name, "FROM sqlite_rows", where)
+        return True
+
+
+def _sqlite_text(column: str, kind: schema.Kind) -> str:
+    if kind in (schema.Kind.DATE, schema.Kind.DATETIME):  # OHDSI's R tools store times as real seconds since 1970
+        return (
+            f"CASE WHEN typeof({column}) = 'real' THEN datetime({column}, 'unixepoch') ELSE CAST({column} AS TEXT) END"
+        )
+    return f"CAST({column} AS TEXT)"

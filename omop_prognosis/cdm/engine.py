@@ -1,0 +1,153 @@
+"""What the view needs from a query engine: typed tables, and results as Arrow."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ibis
+import pyarrow as pa
+
+from omop_prognosis.cdm import schema
+from omop_prognosis.cdm.schema import Kind
+from omop_prognosis.clock import DAY
+from omop_prognosis.errors import UserError
+from omop_prognosis.site import Site
+
+BATCH_ROWS = 1_000_000
+_TYPES = {Kind.NUMBER: "float64", Kind.TEXT: "string"}
+
+
+class Engine(ABC):
+    """A source is only ever read."""
+
+    connection: Any
+    errors: tuple[type[Exception], ...]
+    distributed = False
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+
+    @abstractmethod
+    def table(self, name: str) -> ibis.Table | None:
+        """The columns of `schema.columns(name)` that the source has, typed, or None if it lacks the table.
+
+        Times are seconds. What `value_as_number` holds that is no number comes as `value_text`.
+        """
+
+    @abstractmethod
+    def _batches(self, query: ibis.Table) -> Iterator[pa.RecordBatch]: ...
+
+    def upload(self, table: pa.Table) -> ibis.Table:
+        """A local table of numbers, for use in queries."""
+        return ibis.memtable(table)
+
+    def keep(self, query: ibis.Table) -> ibis.Table:
+        """Work a small result out once, if the engine can without writing to the source."""
+        return query
+
+    def close(self) -> None:
+        self.connection.disconnect()
+
+    def batches(self, query: ibis.Table) -> Iterator[pa.RecordBatch]:
+        with self.reporting():
+            yield from self._batches(query)
+
+    def fetch(self, query: ibis.Table) -> pa.Table:
+        return pa.Table.from_batches(list(self.batches(query)) or [], query.schema().to_pyarrow())
+
+    @contextmanager
+    def reporting(self, doing: str = "A query failed") -> Iterator[None]:
+        """Engines quote the values that they stumble on, so their messages are cut before the first quotation."""
+        try:
+            yield
+        except self.errors as error:
+            cause = re.split(r"""["'\n]""", str(error).strip())[0].rstrip(": ")
+            raise UserError(f"{doing}: {cause}. Check the source's files, column types and permissions.") from None
+
+    def locate(self, name: str) -> tuple[str | None, str]:
+        """The schema that holds a table, and the table's name there."""
+        site = self.site
+        if name == "cohort":
+            return site.results_schema or site.cdm_schema, site.cohort_table.lower()
+        return (site.vocabulary_schema if name in schema.VOCABULARY_TABLES else None) or site.cdm_schema, name
+
+
+def column_types(name: str) -> dict[str, str]:
+    types = {column: _TYPES.get(kind, "int64") for column, kind in schema.columns(name).items()}
+    return types | {"value_text": "string"} if name == "measurement" else types
+
+
+def quoted(text: object) -> str:
+    return "'" + str(text).replace("'", "''") + "'"
+
+
+def identifier(name: str, mark: str = '"') -> str:
+    return mark + name.replace(mark, mark * 2) + mark
+
+
+def long_key(digits: str) -> str:
+    """SQL that folds a visit id of up to 24 digits into 64 bits. It need only be unique within one person."""
+    high = f"CAST(substr({digits}, 1, length({digits}) - 18) AS BIGINT)"
+    low = f"CAST(substr({digits}, length({digits}) - 17) AS BIGINT)"
+    fits = f"CAST({digits} AS DECIMAL(38, 0)) <= {2**63 - 1}"
+    return f"CASE WHEN {fits} THEN CAST({digits} AS BIGINT) ELSE -({low} + {high} * 1000003000017) END"
+
+
+class ServerEngine(Engine):
+    """An engine whose tables are typed by casts in its own SQL."""
+
+    text_type: str
+
+    @abstractmethod
+    def _seconds(self, column: str, zoned: bool) -> str: ...
+
+    def _select(self, name: str, source: str, types: Mapping[str, str], mark: str) -> ibis.Table:
+        """`types` sorts the source's columns into integer, float, decimal, date, naive, zoned and text."""
+        header, selected = list(types), {}
+        for column, position in schema.match_columns(name, header, source).items():
+            kind, held, raw = schema.columns(name)[column], types[header[position]], identifier(header[position], mark)
+            text = f"NULLIF(TRIM(CAST({raw} AS {self.text_type})), '')"
+            value = text if held == "text" else raw
+            if kind is Kind.TEXT:
+                selected[column] = text
+            elif kind is Kind.NUMBER:
+                selected |= {"value_text": text} if held == "text" else {column: f"CAST({raw} AS DOUBLE PRECISION)"}
+            elif kind in (Kind.DATE, Kind.DATETIME):
+                date_alone = {"date": str(DAY - 1), "text": f"CASE WHEN length({text}) <= 10 THEN {DAY - 1} ELSE 0 END"}
+                selected[column] = f"{self._seconds(value, held == 'zoned')} + {date_alone.get(held, '0')}"
+            elif held == "float" and column in ("person_id", "subject_id"):
+                raise UserError(f"{source} holds {column} as floats, which merge large ids. Store it as BIGINT.")
+            elif kind is Kind.KEY and held in ("text", "decimal"):
+                selected[column] = long_key(f"CAST(CAST({value} AS DECIMAL(38, 0)) AS {self.text_type})")
+            else:
+                selected[column] = f"CAST({value} AS BIGINT)"
+        listing = ", ".join(f"{sql} AS {column}" for column, sql in selected.items())
+        typed = {column: column_types(name)[column] for column in selected}
+        return self.connection.sql(f"SELECT {listing} FROM {source}", schema=ibis.schema(typed))
+
+
+def connect(source: str | Path, site: Site, scratch: Path | None) -> Engine:
+    """`scratch` is a private folder to spill to. Without one, nothing is written."""
+    scheme, is_url, _ = str(source).partition("://")
+    try:
+        if not is_url:
+            from omop_prognosis.cdm.embedded import Embedded
+
+            return Embedded(Path(source), site, scratch)
+        if scheme in ("postgres", "postgresql"):
+            from omop_prognosis.cdm.postgres import Postgres
+
+            return Postgres(str(source), site)
+        if scheme == "spark":
+            from omop_prognosis.cdm.spark import Spark
+
+            return Spark(str(source), site)
+    except ImportError as error:
+        extra = "spark" if scheme == "spark" else "postgres"
+        raise UserError(f"{error}. Install omop-prognosis with its [{extra}] extra.") from None
+    raise UserError(
+        "--cdm takes a folder, a DuckDB or SQLite file, or a URL that starts with postgresql:// or spark://."
+    )

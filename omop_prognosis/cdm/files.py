@@ -1,0 +1,125 @@
+"""Finds a table's files in a folder, and the header of a delimited file."""
+
+import csv
+import gzip
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+from omop_prognosis.cdm import schema
+from omop_prognosis.cdm.engine import quoted
+from omop_prognosis.errors import UserError
+
+_ENDINGS = r"\.(parquet|pq|(csv|tsv|txt)(\.gz)?)$"
+_UNREADABLE = r"\.(xlsx?|ods|zip|bz2|xz|zst|7z|gz|sas7bdat|json|jsonl|avro|orc|feather|rds)$"
+_LINES_BEFORE_HEADER = 50
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq")
+
+
+def table_files(folder: Path, name: str) -> list[Path]:
+    """`NAME.csv`, numbered parts such as `NAME_001.csv`, or everything below the folder `NAME/`."""
+    whole, parts = [], []
+    for path in sorted(folder.iterdir()):
+        stem = (
+            re.sub(f"{_ENDINGS}|{_UNREADABLE}", "", schema.fold(path.name)).removesuffix(".csv").removesuffix(".snappy")
+        )
+        if stem == name:
+            whole.append(path)
+        elif re.fullmatch(rf"{re.escape(name)}[._-](part[._-]?)?\d+", stem):
+            parts.append(path)
+    if len(whole) > 1 or (whole and parts):
+        raise UserError(f"{folder} holds `{name}` twice: {whole[0].name} and {(whole + parts)[1].name}. Remove one.")
+    files = [file for path in whole + parts for file in (_below(path) if path.is_dir() else [path])]
+    for file in files:
+        if not re.search(_ENDINGS, file.name.lower()):
+            raise UserError(f"Cannot read {file}. Save it as .parquet, .csv or .csv.gz, or move it away.")
+    if len({is_parquet(file) for file in files}) > 1:
+        raise UserError(f"`{name}` in {folder} mixes Parquet and text files. Keep one kind.")
+    return files
+
+
+def _below(folder: Path) -> list[Path]:
+    if (folder / "_delta_log").exists():
+        raise UserError(f"{folder} is a Delta table, whose files include deleted rows. Export it as plain Parquet.")
+    return [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and not any(part.startswith(("_", ".")) for part in path.relative_to(folder).parts)
+    ]
+
+
+@dataclass(frozen=True)
+class Delimited:
+    path: Path
+    header: list[str]
+    header_line: int
+    separator: str
+    quote: str
+
+    @classmethod
+    def inspect(cls, path: Path, table: str) -> "Delimited":
+        """The header is the first line that names the table's first column."""
+        key = next(iter(schema.columns(table)))
+        with _open(path) as text:
+            for number, line in enumerate(islice(iter(lambda: text.readline(100_000), ""), _LINES_BEFORE_HEADER), 1):
+                for separator in ",\t;|":
+                    header = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+                    if len(header) > 1 and key in map(schema.fold, header):
+                        athena = separator == "\t" and table in schema.VOCABULARY_TABLES and '"' not in line
+                        return cls(path, header, number, separator, "" if athena else '"')
+        raise UserError(
+            f"{path}, line 1: found no header that names {key}. Save the file as UTF-8, with column names "
+            "separated by commas, tabs, semicolons or bars."
+        )
+
+    def query(self, table: str) -> str:
+        """DuckDB SQL for the columns that are read, as text."""
+        found = schema.match_columns(table, self.header, f"{self.path}, line {self.header_line},")
+        columns = ", ".join(f"'c{position}': 'VARCHAR'" for position in range(len(self.header)))
+        return (
+            f"SELECT {', '.join(f'c{position} AS {name}' for name, position in found.items())} "
+            f"FROM read_csv({literal_path(self.path)}, auto_detect = false, header = false, skip = {self.header_line}, "
+            f"delim = {quoted(self.separator)}, quote = {quoted(self.quote)}, escape = {quoted(self.quote)}, "
+            f"compression = '{'gzip' if _is_gzip(self.path) else 'none'}', columns = {{{columns}}})"
+        )
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        with _open(self.path) as text:
+            quoting = csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE
+            reader = csv.reader(islice(text, self.header_line, None), delimiter=self.separator, quoting=quoting)
+            for row in reader:
+                yield reader.line_num + self.header_line, row
+
+    def line_of(self, column: str, value: str) -> int | None:
+        names = [schema.fold(name) for name in self.header]
+        if column not in names:
+            return None
+        position = names.index(column)
+        return next((line for line, row in self._rows() if row[position:] and row[position].strip() == value), None)
+
+    def check_whole(self) -> None:
+        """DuckDB reads a gzip file that is cut short without a word."""
+        if _is_gzip(self.path):
+            with gzip.open(self.path) as stream:
+                while stream.read(1 << 24):
+                    pass
+
+
+def literal_path(path: Path) -> str:
+    """DuckDB expands patterns in paths."""
+    return quoted(re.sub(r"([*?\[])", r"[\1]", str(path.absolute())))
+
+
+def _is_gzip(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def _open(path: Path) -> TextIO:
+    opener = gzip.open if _is_gzip(path) else open
+    return opener(path, "rt", encoding="utf-8-sig", errors="replace")

@@ -1,0 +1,97 @@
+"""The columns that are read from each table, whatever the CDM version."""
+
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+
+from omop_prognosis.errors import UserError
+
+
+class Kind(Enum):
+    """What a column holds. Engines deliver the last three as text or floats, and the others as 64-bit integers."""
+
+    INTEGER = "a whole number that fits 64 bits"
+    KEY = "a whole number"  # a visit id only links rows, so it may be longer
+    DATE = "a date such as 2020-03-31"
+    DATETIME = "a time such as 2020-03-31 14:05:00"
+    NUMBER = "a number"
+    TEXT = "text"
+
+
+class Domain(IntEnum):
+    CONDITION = 0
+    DRUG = 1
+    PROCEDURE = 2
+    LAB = 3
+    OBSERVATION = 4
+    DEVICE = 5
+    WARD = 6
+    VISIT = 7
+
+
+@dataclass(frozen=True)
+class EventTable:
+    domain: Domain
+    concept: str
+    when: str  # the stem of its _date and _datetime columns
+
+
+EVENT_TABLES = {
+    "condition_occurrence": EventTable(Domain.CONDITION, "condition_concept_id", "condition_start"),
+    "drug_exposure": EventTable(Domain.DRUG, "drug_concept_id", "drug_exposure_start"),
+    "procedure_occurrence": EventTable(Domain.PROCEDURE, "procedure_concept_id", "procedure"),
+    "measurement": EventTable(Domain.LAB, "measurement_concept_id", "measurement"),
+    "observation": EventTable(Domain.OBSERVATION, "observation_concept_id", "observation"),
+    "device_exposure": EventTable(Domain.DEVICE, "device_concept_id", "device_exposure_start"),
+    "visit_detail": EventTable(Domain.WARD, "visit_detail_concept_id", "visit_detail_start"),
+    "visit_occurrence": EventTable(Domain.VISIT, "visit_concept_id", "visit_start"),
+}
+VOCABULARY_TABLES = ("concept", "concept_ancestor", "concept_relationship")
+
+# A required column may be one of several, written a|b.
+_REQUIRED = {
+    "person": "person_id year_of_birth|birth_datetime",
+    "observation_period": "person_id observation_period_start_date observation_period_end_date",
+    "death": "person_id death_date|death_datetime",
+    "cohort": "subject_id cohort_definition_id cohort_start_date",
+    "concept": "concept_id concept_name",
+    "concept_ancestor": "ancestor_concept_id descendant_concept_id",
+    "concept_relationship": "concept_id_1 concept_id_2 relationship_id",
+} | {name: f"person_id {t.concept} {t.when}_date|{t.when}_datetime" for name, t in EVENT_TABLES.items()}
+_OPTIONAL = dict.fromkeys(EVENT_TABLES, "visit_occurrence_id") | {
+    "person": "gender_concept_id month_of_birth day_of_birth race_concept_id ethnicity_concept_id care_site_id "
+    "death_datetime",
+    "measurement": "visit_occurrence_id measurement_time value_as_number value_as_concept_id operator_concept_id "
+    "unit_concept_id unit_source_value value_source_value",
+    "visit_occurrence": "visit_occurrence_id visit_end_date visit_end_datetime care_site_id discharge_to_concept_id "
+    "discharged_to_concept_id",
+    "concept_relationship": "invalid_reason",
+}
+TABLES = tuple(_REQUIRED)
+
+
+def _kind(column: str) -> Kind:
+    if column.endswith(("_source_value", "_name", "_time", "_reason")) or column == "relationship_id":
+        return Kind.TEXT
+    by_name = {"visit_occurrence_id": Kind.KEY, "value_as_number": Kind.NUMBER}
+    by_ending = {"date": Kind.DATE, "datetime": Kind.DATETIME}
+    return by_name.get(column) or by_ending.get(column.rsplit("_", 1)[-1], Kind.INTEGER)
+
+
+def columns(table: str) -> dict[str, Kind]:
+    return {name: _kind(name) for name in f"{_REQUIRED[table].replace('|', ' ')} {_OPTIONAL.get(table, '')}".split()}
+
+
+def fold(name: str) -> str:
+    """A table or column name as the CDM spells it."""
+    return "_".join(name.strip().strip('"').lower().split())
+
+
+def match_columns(table: str, header: list[str], where: object) -> dict[str, int]:
+    """The position in `header` of each column that is read."""
+    names = [fold(name) for name in header]
+    for choices in _REQUIRED[table].split():
+        if not set(choices.split("|")) & set(names):
+            raise UserError(f"{where} has no column {choices.replace('|', ' or ')}, which `{table}` needs. Add it.")
+    if twice := [name for name in columns(table) if names.count(name) > 1]:
+        raise UserError(f"{where} has two columns named {twice[0]}. Remove one.")
+    return {name: names.index(name) for name in columns(table) if name in names}

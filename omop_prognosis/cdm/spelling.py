@@ -1,0 +1,181 @@
+"""Types the columns of an export in DuckDB, however its numbers and dates are spelt.
+
+One pass reads the usual spellings and sets every other value aside. Only those take the slower readings.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+import duckdb
+
+from omop_prognosis.cdm import schema
+from omop_prognosis.cdm.engine import long_key, quoted
+from omop_prognosis.cdm.schema import Kind
+from omop_prognosis.clock import DAY
+from omop_prognosis.errors import UserError
+from omop_prognosis.site import Site
+
+_NULLS = r"('', 'null', 'na', 'n/a', '#n/a', 'nan', 'nat', 'none', '\n', '<na>', '.')"
+_ISO = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?)?"
+_OFFSET = r"(:\d\d(?:\.\d+)?) ?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
+_CLOCKS = (
+    "",
+    " %H:%M:%S",
+    " %H:%M",
+    " %H:%M:%S.%n",
+    " %I:%M:%S %p",
+    " %I:%M %p",
+    ":%H:%M:%S",
+    "T%H:%M:%S",
+    "T%H:%M:%S.%n",
+)
+_CLEAR_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d-%b-%Y", "%d %b %Y", "%d%b%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")  # fmt: skip
+_ORDERS = {"dmy": ("%d/%m/%Y", "%d-%m-%Y", "%d.%m.%Y"), "mdy": ("%m/%d/%Y", "%m-%d-%Y")}
+
+
+def _seconds(timestamp: str) -> str:
+    return f"CAST(floor(epoch({timestamp})) AS BIGINT)"
+
+
+@dataclass
+class Typist:
+    database: duckdb.DuckDBPyConnection
+    site: Site
+    table: str
+    locate: Callable[[str, str], str]  # where a column holds a value, in words that do not repeat the value
+
+    def create(self, view: str, query: str, is_text_file: bool) -> None:
+        """Define `view` as the typed form of `query`, whose columns have the CDM's names."""
+        held = {row[0]: row[1] for row in self.database.execute(f"DESCRIBE {query}").fetchall()}
+        kinds = {column: schema.columns(self.table)[column] for column in held}
+        typed = {column: _direct(column, kinds[column], held[column]) for column in held}
+        texts = [column for column, sql in typed.items() if sql is None]
+        if texts or is_text_file:
+            staged = [f"{sql} AS {column}" for column, sql in typed.items() if sql]
+            for column in texts:
+                text = _as_text(column, kinds[column], held[column])
+                staged.append(f"{_usual(text, kinds[column])} AS {column}_usual")
+                staged.append(
+                    f"CASE WHEN {column}_usual IS NULL AND lower(trim({text})) NOT IN {_NULLS} "
+                    f"THEN trim({text}) END AS {column}_odd"
+                )
+            self.staged = f"{view}_staged"
+            self.database.execute(f"CREATE TEMP TABLE {self.staged} AS SELECT {', '.join(staged)} FROM ({query})")
+            query = f"FROM {self.staged}"
+            typed = {column: self._finished(column, kinds[column]) if column in texts else column for column in held}
+            if "value_as_number" in texts:
+                typed["value_text"] = f"CASE WHEN value_as_number_usual IS NULL THEN {self.number_text} END"
+        listing = ", ".join(f"{sql} AS {column}" for column, sql in typed.items())
+        self.database.execute(f"CREATE TEMP VIEW {view} AS SELECT {listing} FROM ({query})")
+
+    def _first(self, column: str, condition: str = "true") -> str | None:
+        query = f"SELECT {column}_odd FROM {self.staged} WHERE {column}_odd IS NOT NULL AND ({condition}) LIMIT 1"
+        row = self.database.execute(query).fetchone()
+        return row[0] if row else None
+
+    def _refuse(self, column: str, value: str, problem: str) -> NoReturn:
+        raise UserError(f"{self.locate(column, value)}: {column} {problem}")
+
+    def _finished(self, column: str, kind: Kind) -> str:
+        odd, usual = f"{column}_odd", f"{column}_usual"
+        if kind is Kind.NUMBER:
+            self.number_text = self._number_text(column)
+            return usual
+        if self._first(column) is None:
+            return usual
+        if kind in (Kind.DATE, Kind.DATETIME):
+            reading = self._time(column)
+        else:
+            # A float holds whole numbers exactly only below 2^53, so "N.0" is trusted up to 15 digits.
+            digits = f"regexp_extract({odd}, '^\\+?(-?\\d+)', 1)"
+            number = long_key(digits) if kind is Kind.KEY else f"try_cast({digits} AS BIGINT)"
+            reading = f"CASE WHEN regexp_full_match({odd}, '[+-]?(\\d{{1,24}}|\\d{{1,15}}\\.0+)') THEN {number} END"
+        if (bad := self._first(column, f"{reading} IS NULL")) is not None:
+            self._refuse(column, bad, f"is not {kind.value}. Correct it, or leave it empty.")
+        return f"coalesce({usual}, {reading})"
+
+    def _number_text(self, column: str) -> str:
+        """Text such as "<15" or "1,5", with a point as its decimal mark."""
+        odd, mark = f"{column}_odd", self.site.decimal_mark
+        if mark is None and (example := self._first(column, f"regexp_full_match({odd}, '[^a-zA-Z]*\\d,\\d[\\d.,]*')")):
+            if self._first(column, f"regexp_full_match({odd}, '[^a-zA-Z,]*\\d,(\\d\\d?|\\d{{4,}})|-?0,\\d+')"):
+                mark = ","
+            elif self._has_fractions(column) or self._first(column, f"regexp_matches({odd}, ',\\d{{3}}[.,]\\d')"):
+                mark = "."
+            else:
+                self._refuse(
+                    column, example, "has a comma that could be a decimal mark. Set `decimal_mark` in the site file."
+                )
+        if mark != ",":
+            return f"regexp_replace({odd}, ',(\\d{{3}})', '\\1', 'g')"
+        if example := self._first(column, f"regexp_full_match({odd}, '-?[1-9]\\d{{0,2}},\\d{{3}}')"):
+            if self.site.decimal_mark is None and self._has_fractions(column):
+                self._refuse(column, example, "mixes decimal points and commas. Use one of them.")
+        return f"replace(CASE WHEN contains({odd}, ',') THEN replace({odd}, '.', '') ELSE {odd} END, ',', '.')"
+
+    def _has_fractions(self, column: str) -> bool:
+        query = f"SELECT 1 FROM {self.staged} WHERE {column}_usual != round({column}_usual) LIMIT 1"
+        return self.database.execute(query).fetchone() is not None
+
+    def _time(self, column: str) -> str:
+        odd = f"{column}_odd"
+        wall_clock = f"regexp_replace({odd}, '{_OFFSET}', '\\1')"
+
+        def parsed(dates: tuple[str, ...]) -> str:
+            formats = ", ".join(quoted(date + clock) for clock in _CLOCKS for date in dates)
+            # %Y takes two digits too, which would put the record in the first century.
+            return f"CASE WHEN regexp_matches({odd}, '\\d{{4}}') THEN CAST(try_strptime({wall_clock}, [{formats}]) AS TIMESTAMP) END"
+
+        order = self.site.date_order
+        if order is None and (
+            example := self._first(column, f"regexp_matches({odd}, '^\\d\\d?[-/.]\\d\\d?[-/.]\\d{{4}}')")
+        ):
+            dmy, mdy = parsed(_ORDERS["dmy"]), parsed(_ORDERS["mdy"])
+            day_first = self._first(column, f"{dmy} IS NOT NULL AND {mdy} IS NULL")
+            if day_first is None and self._first(column, f"{mdy} IS NOT NULL AND {dmy} IS NULL") is None:
+                if self._first(column, f"{dmy} != {mdy}"):
+                    self._refuse(
+                        column,
+                        example,
+                        'could be day or month first. Set `date_order` to "dmy" or "mdy" in the site file.',
+                    )
+            order = "dmy" if day_first else "mdy"
+        reading = f"coalesce(CASE WHEN regexp_full_match({wall_clock}, '{_ISO}') THEN try_cast({wall_clock} AS TIMESTAMP) END, {parsed(_CLEAR_DATES + _ORDERS[order or 'dmy'])})"
+        # Midnights with an offset are dates. Moving them to another zone would pass them off as times of day.
+        query = f"SELECT avg(regexp_matches({odd}, '[ T]00:00')::INT) FROM {self.staged}"
+        if (self.database.execute(query).fetchall()[0][0] or 0) <= 0.5 and column.endswith("datetime"):
+            instant = f"try_cast(regexp_replace({odd}, ' ([+-]\\d\\d)', '\\1') AS TIMESTAMPTZ)"
+            reading = f"CASE WHEN {wall_clock} != {odd} AND {odd}[5] = '-' THEN CAST({instant} AS TIMESTAMP) ELSE {reading} END"
+        return f"({_seconds(reading)} + CASE WHEN contains({odd}, ':') THEN 0 ELSE {DAY - 1} END)"
+
+
+def _direct(column: str, kind: Kind, held: str) -> str | None:
+    """SQL for a column whose type needs no reading."""
+    if kind is Kind.TEXT:
+        return f"CAST({column} AS VARCHAR)"
+    whole = held in ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "UTINYINT", "USMALLINT", "UINTEGER", '"NULL"')
+    if kind is Kind.NUMBER:
+        # Through text, a 32-bit 0.1 stays 0.1.
+        exact = f"CAST({column} AS VARCHAR)" if held == "FLOAT" else column
+        return f"CAST({exact} AS DOUBLE)" if whole or held.startswith(("DOUBLE", "FLOAT", "DECIMAL")) else None
+    if kind in (Kind.INTEGER, Kind.KEY):
+        return f"CAST({column} AS BIGINT)" if whole else None
+    if held == "DATE":
+        return f"CAST({column} - DATE '1970-01-01' AS BIGINT) * {DAY} + {DAY - 1}"
+    return _seconds(f"CAST({column} AS TIMESTAMP)") if held.startswith("TIMESTAMP") else None
+
+
+def _as_text(column: str, kind: Kind, held: str) -> str:
+    if held == "FLOAT" and kind is not Kind.NUMBER:  # 32 bits hold whole numbers exactly only below 2^24
+        return f"CASE WHEN abs({column}) >= {2**24} AND NOT isnan({column}) THEN 'rounded' ELSE {column}::VARCHAR END"
+    return f"CAST({column} AS VARCHAR)"
+
+
+def _usual(text: str, kind: Kind) -> str:
+    if kind is Kind.NUMBER:
+        return f"try_cast({text} AS DOUBLE)"
+    if kind in (Kind.INTEGER, Kind.KEY):  # the cast alone would round 1.5 and expand 9e15
+        return f"CASE WHEN CAST(try_cast({text} AS BIGINT) AS VARCHAR) = {text} THEN try_cast({text} AS BIGINT) END"
+    seconds = _seconds(f"try_cast({text} AS TIMESTAMP)")
+    return f"CASE WHEN regexp_full_match({text}, '{_ISO}') THEN {seconds} + (length({text}) = 10)::INT * {DAY - 1} END"

@@ -1,0 +1,208 @@
+"""The command line: a thin layer over the Python API, which it imports only on use."""
+
+import json
+import logging
+import os
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import omop_prognosis as api
+from omop_prognosis.errors import UserError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+_STUDY_HELP = "A built-in study, such as ckd or covid, or a TOML file."
+Study = Annotated[str, typer.Argument(help=_STUDY_HELP)]
+OptionalStudy = Annotated[str | None, typer.Argument(help=_STUDY_HELP)]
+Model = Annotated[str, typer.Argument(help="A model folder or a hub id.")]
+Models = Annotated[str, typer.Argument(help="A model folder, a hub id, or a run folder for all its models.")]
+Cdm = Annotated[str, typer.Option(help="A folder of CSV or Parquet, a DuckDB or SQLite file, or a database URL.")]
+Out = Annotated[Path, typer.Option(help="The folder to write.")]
+Site = Annotated[Path | None, typer.Option(help="A TOML file with this hospital's schemas, codes and units.")]
+Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the study.")]
+AsOf = Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="Use only what was known by the end of this day.")]
+
+
+def _study(name: str | None, overrides: list[str] | None) -> Any:
+    if name is None and overrides:
+        raise UserError("--set overrides a key of a study, so name a study too.")
+    return None if name is None else api.load_study(name, overrides or ())
+
+
+@app.callback(invoke_without_command=True)
+def _root(show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """From an OMOP database to a validated, shareable prognosis model. For research use; not a medical device."""
+    if show_version:
+        print(version("omop-prognosis"))
+        raise typer.Exit
+
+
+@app.command()
+def demo(out: Out = Path("demo")) -> None:
+    """Simulate a hospital, and run the built-in studies on it at a small size."""
+    api.demo(out)
+
+
+@app.command()
+def simulate(patients: Annotated[int, typer.Option()], out: Out, seed: int = 0) -> None:
+    """Write a simulated OMOP hospital, with each patient's true risk."""
+    print(f"Simulated {patients:,} patients in {api.simulate(patients, out, seed)}.")
+
+
+@app.command()
+def check(
+    cdm: Cdm,
+    study: OptionalStudy = None,
+    site: Site = None,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Say whether the data can carry a study, before any training."""
+    loaded = _study(study, overrides)
+    from omop_prognosis.steps.check import as_text
+
+    found = api.check(loaded, cdm, site)
+    print(json.dumps(found, indent=1) if as_json else as_text(found))
+
+
+@app.command()
+def cohort(study: Study, cdm: Cdm, out: Out, site: Site = None, overrides: Overrides = None) -> None:
+    """Write a study's labels, split and flow chart."""
+    loaded = _study(study, overrides)
+    api.cohort(loaded, cdm, out, site)
+    print(f"Labels: {out / 'patients' / 'labels.parquet'}")
+
+
+@app.command()
+def tokenize(
+    cdm: Cdm,
+    out: Out,
+    study: OptionalStudy = None,
+    site: Site = None,
+    overrides: Overrides = None,
+    tokenizer: Annotated[str, typer.Option(help="A tokenizer that `plugins` lists.")] = "proq",
+) -> None:
+    """Fit a tokenizer and write sequences: a study's samples, or every person's whole record."""
+    loaded = _study(study, overrides)
+    print(f"Tokenizer: {api.tokenize(loaded, cdm, out, site, tokenizer).tokenizer_folder}")
+
+
+@app.command()
+def pretrain(
+    study: Study,
+    cdm: Cdm,
+    out: Out,
+    site: Site = None,
+    overrides: Overrides = None,
+    model: Annotated[str | None, typer.Option(help="The study's first sequence model, unless named.")] = None,
+) -> None:
+    """Pre-train an encoder on training patients, to push or fine-tune."""
+    loaded = _study(study, overrides)
+    print(f"Encoder: {api.pretrain(loaded, cdm, out, site, model)}")
+
+
+@app.command()
+def run(
+    study: Study,
+    cdm: Cdm,
+    out: Out,
+    site: Site = None,
+    overrides: Overrides = None,
+    models: Annotated[str | None, typer.Option(metavar="A,B", help="In place of the study's models.")] = None,
+) -> None:
+    """Train and evaluate a study's models, and write the report. The same command resumes a broken run."""
+    loaded = _study(study, overrides)
+    api.run(loaded, cdm, out, site, [name.strip() for name in (models or "").split(",") if name.strip()])
+    print(f"Report: {out / 'report.html'}")
+
+
+@app.command()
+def validate(
+    model: Models,
+    cdm: Cdm,
+    out: Out,
+    site: Site = None,
+    recalibrate: Annotated[
+        bool, typer.Option("--recalibrate", help="Also write bundles calibrated to this CDM.")
+    ] = False,
+) -> None:
+    """Run a model's own study on another CDM, with nothing refitted."""
+    api.validate(model, cdm, out, site, recalibrate)
+    print(f"Report: {out / 'report.html'}")
+
+
+@app.command()
+def predict(
+    model: Models,
+    cdm: Cdm,
+    out: Annotated[Path, typer.Option(help="The .parquet or .csv file to write.")],
+    site: Site = None,
+    as_of: AsOf = None,
+) -> None:
+    """Score patients. It needs no outcomes or follow-up."""
+    api.predict(model, cdm, out, site, as_of)
+    print(f"Risks: {out}")
+
+
+@app.command()
+def explain(
+    model: Model,
+    cdm: Cdm,
+    person: Annotated[int, typer.Option(help="A person_id.")],
+    out: Annotated[Path, typer.Option(help="The .html, .png, .svg or .pdf file to write.")],
+    site: Site = None,
+    as_of: AsOf = None,
+) -> None:
+    """Draw one patient's timeline, their risks, and the records that drove them."""
+    api.explain(model, cdm, person, out, site, as_of)
+    print(f"Explanation: {out}")
+
+
+@app.command()
+def push(
+    model: Model,
+    repo: Annotated[str, typer.Argument(help="OWNER/NAME on the hub at HF_ENDPOINT.")],
+    public: Annotated[bool, typer.Option("--public", help="Allow a repo that anyone can read.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the files, and send nothing.")] = False,
+) -> None:
+    """Upload a model to a private repo on your Hugging Face hub."""
+    files = api.push(model, repo, public, dry_run)
+    print(f"Would upload to {repo}:" if dry_run else f"Uploaded to {repo}:", *files, sep="\n  ")
+
+
+@app.command()
+def plugins() -> None:
+    """List the installed studies, cohorts, outcomes, tokenizers, feature sets and models."""
+    print(api.Registry().listing())
+
+
+@app.command()
+def new_plugin(
+    name: str, out: Annotated[Path | None, typer.Option(help="The folder to write; NAME by default.")] = None
+) -> None:
+    """Write an installable cohort plugin with a passing test."""
+    from omop_prognosis.scaffold import write_plugin
+
+    folder = write_plugin(name, out)
+    print(f"Next: pip install -e {folder.absolute()} && pytest {folder}")
+
+
+def main() -> None:
+    log = logging.getLogger("omop_prognosis")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        app(prog_name="omop-prognosis")
+    except UserError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename else ""
+        sys.exit(
+            f"Error: {error.strerror or error}{place}. Put that right and give the same command again; finished work is kept."
+        )

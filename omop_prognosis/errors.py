@@ -1,0 +1,9 @@
+"""The one exception that users are meant to see."""
+
+
+class UserError(Exception):
+    """A mistake in the user's data or settings. The message names the cause and the remedy, never a patient."""
+
+
+class MissingTable(UserError):
+    """The CDM lacks a table that a plugin asked for."""

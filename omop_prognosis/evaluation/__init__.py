@@ -1,0 +1,1 @@
+"""Estimators that stay right under censoring and competing events, and their intervals."""

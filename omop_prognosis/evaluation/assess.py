@@ -1,0 +1,218 @@
+"""Every metric, paired difference and subgroup of a set of predictions."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from omop_prognosis.evaluation.bootstrap import Resamples, interval
+from omop_prognosis.evaluation.censoring import Labels
+from omop_prognosis.evaluation.estimators import (
+    Estimates,
+    Estimator,
+    Ranking,
+    accuracy_of_risks,
+    at_threshold,
+    brier_score,
+    calibration_line,
+)
+from omop_prognosis.privacy import is_small
+from omop_prognosis.study import Design, whole
+
+SPLITS = ("train", "validation", "test", "external")
+UNSEEN = ("test", "external")
+LEAST_IN_VIEW = 0.05
+NEAR_PERFECT = 0.98
+RANKING = ("roc_auc", "pr_auc")
+OF_RISKS = ("brier", "brier_skill", "calibration_slope", "calibration_intercept", "observed_expected", "net_benefit")
+AT_THRESHOLD = ("sensitivity", "specificity", "ppv", "npv", "accuracy", "f1")
+METRICS = (*RANKING, "prevalence", *OF_RISKS, *AT_THRESHOLD)
+_COMPARED = (*RANKING, "brier")
+_IN_SUBGROUPS = (*_COMPARED, "observed_expected", "calibration_slope")
+Row = dict[str, Any]
+
+
+@dataclass
+class Scores:
+    """One model's predictions at one look-back: a row for each labelled sample, a column for each horizon."""
+
+    model: str
+    lookback: float
+    risk: np.ndarray
+    threshold: np.ndarray  # of the same shape, since each fold chooses its own
+    is_probability: Sequence[bool]
+    other_calibrations: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Assessment:
+    metrics: pd.DataFrame
+    differences: pd.DataFrame
+    subgroups: pd.DataFrame
+
+
+def obstacle(labels: Labels, horizon: float) -> str | None:
+    """Why no metric can be computed, if so."""
+    case = labels.case(horizon)
+    if not len(labels):
+        return "no patient was scored"
+    if not case.any():
+        return "no events by this horizon"
+    if not (labels.known(horizon) & ~case).any():
+        return "no patient is known to be free of the event at this horizon"
+    return "too few patients were followed to this horizon" if labels.still_in_view(horizon) < LEAST_IN_VIEW else None
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Some samples at one horizon."""
+
+    rows: np.ndarray
+    column: int
+    horizon: float
+    people: np.ndarray
+    labels: Labels
+    resamples: Resamples
+
+    def where(self, mask: np.ndarray) -> "_Group":
+        if mask.all():
+            return self
+        parts = self.people[mask], self.labels.take(mask), self.resamples.take(mask)
+        return _Group(self.rows[mask], self.column, self.horizon, *parts)
+
+    def risk(self, scores: Scores) -> np.ndarray:
+        return scores.risk[self.rows, self.column]
+
+    def count(self, mask: Any = slice(None)) -> int:
+        return len(np.unique(self.people[mask]))
+
+    def counts(self) -> Row:
+        case = self.labels.case(self.horizon)
+        controls = self.labels.known(self.horizon) & ~case
+        return {"patients": self.count(), "events": self.count(case), "non_events": self.count(controls)}
+
+    def by_scored(self, models: Sequence[Scores]) -> Iterator[tuple["_Group", list[Scores]]]:
+        """Models that scored the same patients share their censoring weights."""
+        alike = defaultdict(list)
+        for scores in models:
+            alike[np.isnan(self.risk(scores)).tobytes()].append(scores)
+        for members in alike.values():
+            yield self.where(~np.isnan(self.risk(members[0]))), members
+
+    def estimate(self, models: Sequence[Scores], wanted: Sequence[str]) -> list[Estimates]:
+        if obstacle(self.labels, self.horizon):
+            return [{} for _ in models]
+        return self.resamples.estimate(self.labels, self.horizon, [self._estimators(one, wanted) for one in models])
+
+    def _estimators(self, scores: Scores, wanted: Sequence[str]) -> list[Estimator]:
+        risk, case = self.risk(scores), self.labels.case(self.horizon)
+        probability, threshold = scores.is_probability[self.column], scores.threshold[self.rows, self.column]
+        accuracy = accuracy_of_risks(risk, case)
+        found: list[Estimator] = [Ranking(risk, case)]
+        found.append(accuracy if probability else lambda weights: {"prevalence": accuracy(weights)["prevalence"]})
+        if probability and "calibration_slope" in wanted:
+            found.append(calibration_line(risk, case))
+        if "sensitivity" in wanted and not np.isnan(threshold).any():
+            found.append(at_threshold(risk >= threshold, case, float(threshold.mean()) if probability else None))
+        for method, other in scores.other_calibrations.items() if probability and wanted is METRICS else ():
+            found.append(brier_score(f"brier_{method}", other[self.rows, self.column], case))
+        return found
+
+    def describe(self, metric: str, estimates: Estimates, is_probability: bool) -> Row:
+        value, low, high = interval(estimates[metric]) if metric in estimates else (np.nan,) * 3
+        note = ""
+        if np.isnan(value):
+            only_ranks = not is_probability and metric in OF_RISKS
+            why = "the model only ranks at this horizon" if only_ranks else "it is undefined for these predictions"
+            if metric not in estimates and not only_ranks:
+                why = "no held-out development patient had the event, so there is no threshold"
+            note = f"not computed: {obstacle(self.labels, self.horizon) or why}"
+        elif np.isnan(low):
+            note = "no interval: it is undefined in many resamples"
+        return {"metric": metric, "value": value, "low": low, "high": high, "note": note}
+
+    def has_small_cell(self, scores: Scores) -> bool:
+        """In the two-by-two table at the threshold."""
+        flagged = self.risk(scores) >= scores.threshold[self.rows, self.column]
+        case, known = self.labels.case(self.horizon), self.labels.known(self.horizon)
+        return is_small(*(self.count(known & (case == a) & (flagged == b)) for a in (0, 1) for b in (0, 1)))
+
+
+def assess(design: Design, labels: pd.DataFrame, subgroups: pd.DataFrame, models: Sequence[Scores]) -> Assessment:
+    """Nothing is hidden yet: the tables carry the counts that `disclosure` judges them by."""
+    outcomes = Labels.of(labels, design.censored == "drop")
+    metrics: list[Row] = []
+    differences: list[Row] = []
+    by_subgroup: list[Row] = []
+    for split in SPLITS:
+        rows = np.flatnonzero(labels["split"] == split)
+        if not len(rows):
+            continue
+        people = labels["person_id"].to_numpy()[rows]
+        resamples = Resamples.of(people, design.resamples, design.seed)
+        for column, horizon in enumerate(whole(design.horizons)):
+            group = _Group(rows, column, horizon, people, outcomes.take(rows), resamples)
+            place = {"horizon": horizon, "split": split}
+            metrics += (place | row for row in _metrics(group, models, split))
+            if split in UNSEEN:
+                differences += (place | row for row in _differences(group, models))
+                by_subgroup += (place | row for row in _subgroups(group, models, subgroups.iloc[rows]))
+    return Assessment(pd.DataFrame(metrics), pd.DataFrame(differences), pd.DataFrame(by_subgroup))
+
+
+def _name(scores: Scores) -> Row:
+    return {"model": scores.model, "lookback": scores.lookback}
+
+
+def _metrics(whole_split: _Group, models: Sequence[Scores], split: str) -> Iterator[Row]:
+    everyone = {f"all_{name}": count for name, count in whole_split.counts().items()}
+    for group, members in whole_split.by_scored(models):
+        counts = group.counts()
+        for scores, estimates in zip(members, group.estimate(members, METRICS), strict=True):
+            shared = _name(scores) | counts | everyone | {"small_cell": group.has_small_cell(scores)}
+            for count in ("patients", "events"):
+                yield shared | {"metric": count, "value": counts[count], "note": ""}
+            for metric in dict.fromkeys([*METRICS, *estimates]):
+                row = group.describe(metric, estimates, scores.is_probability[group.column])
+                if metric == "roc_auc" and split != "train" and row["value"] >= NEAR_PERFECT:
+                    row["note"] = "near-perfect: likely leakage"
+                yield shared | row
+
+
+def _differences(whole_split: _Group, models: Sequence[Scores]) -> Iterator[Row]:
+    pairs = defaultdict(list)
+    for first, second in combinations(models, 2):
+        if first.lookback == second.lookback:
+            pairs[np.isnan(whole_split.risk(first) + whole_split.risk(second)).tobytes()].append((first, second))
+    for unscored, members in pairs.items():
+        group = whole_split.where(~np.frombuffer(unscored, bool))
+        involved = {id(scores): scores for pair in members for scores in pair}
+        found: Mapping[int, Estimates] = dict(
+            zip(involved, group.estimate([*involved.values()], _COMPARED), strict=True)
+        )
+        for first, second in members:
+            ours, theirs = found[id(first)], found[id(second)]
+            gaps = {
+                metric: ours[metric] - theirs[metric] for metric in _COMPARED if metric in ours and metric in theirs
+            }
+            for metric in _COMPARED:
+                yield _name(first) | {"minus": second.model} | group.counts() | group.describe(metric, gaps, False)
+
+
+def _subgroups(whole_split: _Group, models: Sequence[Scores], subgroups: pd.DataFrame) -> Iterator[Row]:
+    for name, levels in subgroups.items():
+        for level in sorted(levels.unique()):
+            inside = whole_split.where((levels == level).to_numpy())
+            for group, members in inside.by_scored(models):
+                shared = {"subgroup": name, "level": level} | group.counts()
+                for scores, estimates in zip(members, group.estimate(members, _IN_SUBGROUPS), strict=True):
+                    for metric in _IN_SUBGROUPS:
+                        yield (
+                            _name(scores)
+                            | shared
+                            | group.describe(metric, estimates, scores.is_probability[group.column])
+                        )

@@ -1,0 +1,54 @@
+"""The percentile bootstrap over people. All models see the same resamples, so their differences are paired."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from omop_prognosis.evaluation.censoring import Labels
+from omop_prognosis.evaluation.estimators import Estimates, Estimator
+
+_CELLS_AT_ONCE = 1_500_000
+
+
+@dataclass(frozen=True)
+class Resamples:
+    """How often each sample is drawn. Column 0 is the data as they are."""
+
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, person_ids: np.ndarray, resamples: int, seed: int) -> "Resamples":
+        people, person = np.unique(person_ids, return_inverse=True)
+        generator = np.random.default_rng(seed)
+        counts = np.ones((resamples + 1, len(people)), np.uint8)
+        for drawn in counts[1:]:
+            drawn[:] = np.bincount(generator.integers(len(people), size=len(people)), minlength=len(people))
+        return cls(counts.T[person])
+
+    def take(self, rows: np.ndarray) -> "Resamples":
+        return Resamples(self.counts[rows])
+
+    def estimate(self, labels: Labels, horizon: float, estimators: Sequence[Sequence[Estimator]]) -> list[Estimates]:
+        """For each list of estimators, its metrics in every column."""
+        weigh = labels.weigher(horizon)
+        parts: list[dict[str, list[np.ndarray]]] = [defaultdict(list) for _ in estimators]
+        width = max(8, _CELLS_AT_ONCE // max(len(labels), 1))
+        for start in range(0, self.counts.shape[1], width):
+            weights = weigh(self.counts[:, start : start + width])
+            for found, group in zip(parts, estimators, strict=True):
+                with np.errstate(divide="ignore", invalid="ignore"):
+                    for name, values in (item for estimator in group for item in estimator(weights).items()):
+                        found[name].append(values)
+        return [{name: np.concatenate(values) for name, values in found.items()} for found in parts]
+
+
+def interval(values: np.ndarray) -> tuple[float, float, float]:
+    """The estimate and its 95% interval, which is NaN if over a tenth of the resamples gave no number."""
+    value = float(values[0]) if np.isfinite(values[0]) else np.nan
+    drawn = values[1:][np.isfinite(values[1:])]
+    if np.isnan(value) or len(drawn) < 0.9 * (len(values) - 1):
+        return value, np.nan, np.nan
+    low, high = np.percentile(drawn, [2.5, 97.5])
+    return value, float(low), float(high)

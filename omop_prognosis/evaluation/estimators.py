@@ -1,0 +1,143 @@
+"""Each estimator sorts its patients once, and then takes any number of columns of weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.special import expit, logit
+
+from omop_prognosis.evaluation.censoring import summing
+
+Estimates = dict[str, np.ndarray]
+Estimator = Callable[[np.ndarray], Estimates]
+_LOGIT_BIN = 0.01
+
+
+def log_odds(risk: np.ndarray) -> np.ndarray:
+    return logit(np.clip(risk, 1e-7, 1 - 1e-7))
+
+
+class Ranking:
+    """Weight at and between the cases' distinct scores, from the highest down, is all that ranking metrics need."""
+
+    def __init__(self, score: np.ndarray, case: np.ndarray) -> None:
+        levels = np.unique(-score[case])
+        self.thresholds = -levels
+        above = np.searchsorted(levels, -score)
+        tied = np.searchsorted(levels, -score, "right") > above
+        self._tally = summing(3 * above + tied + case, 3 * len(levels) + 1)
+
+    def _tallies(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        totals = self._tally @ weights
+        between, tied, cases = totals[0::3], totals[1::3], totals[2::3]
+        return cases, tied, np.cumsum(between[:-1] + tied, axis=0), between.sum(axis=0) + tied.sum(axis=0)
+
+    def __call__(self, weights: np.ndarray) -> Estimates:
+        cases, tied, false_positives, controls = self._tallies(weights)
+        true_positives, total = np.cumsum(cases, axis=0), cases.sum(axis=0)
+        precision = true_positives / np.maximum(true_positives + false_positives, 1e-300)
+        return {
+            "roc_auc": 1 - (cases * (false_positives - tied / 2)).sum(axis=0) / (total * controls),
+            "pr_auc": (cases * precision).sum(axis=0) / total,
+        }
+
+    def youden(self, weights: np.ndarray) -> Estimates:
+        """The score at or above which sensitivity plus specificity is greatest."""
+        cases, _, false_positives, controls = self._tallies(weights)
+        index = np.cumsum(cases, axis=0) / cases.sum(axis=0) - false_positives / controls
+        best = self.thresholds[np.argmax(np.nan_to_num(index, nan=-2), axis=0)]
+        return {"threshold": np.where(np.isnan(index).all(axis=0), np.nan, best)}
+
+
+def accuracy_of_risks(risk: np.ndarray, case: np.ndarray) -> Estimator:
+    terms = np.stack([np.ones(len(risk)), case, risk, (risk - case) ** 2])
+
+    def estimate(weights: np.ndarray) -> Estimates:
+        total, observed, expected, squares = terms @ weights
+        prevalence, brier = observed / total, squares / total
+        return {
+            "prevalence": prevalence,
+            "brier": brier,
+            "brier_skill": 1 - brier / (prevalence * (1 - prevalence)),
+            "observed_expected": observed / expected,
+        }
+
+    return estimate
+
+
+def brier_score(name: str, risk: np.ndarray, case: np.ndarray) -> Estimator:
+    estimate = accuracy_of_risks(risk, case)
+    return lambda weights: {name: estimate(weights)["brier"]}
+
+
+def net_benefit(true_positive: Any, false_positive: Any, threshold: Any) -> Any:
+    """From shares of all patients."""
+    return true_positive - false_positive * threshold / np.maximum(1 - threshold, 1e-12)
+
+
+def at_threshold(flagged: np.ndarray, case: np.ndarray, threshold: float | None) -> Estimator:
+    """Net benefit needs the `threshold` as a probability."""
+    tally = summing(2 * flagged + case, 4)
+
+    def estimate(weights: np.ndarray) -> Estimates:
+        true_negative, false_negative, false_positive, true_positive = totals = tally @ weights
+        total = totals.sum(axis=0)
+        return {
+            "sensitivity": true_positive / (true_positive + false_negative),
+            "specificity": true_negative / (true_negative + false_positive),
+            "ppv": true_positive / (true_positive + false_positive),
+            "npv": true_negative / (true_negative + false_negative),
+            "accuracy": (true_positive + true_negative) / total,
+            "f1": 2 * true_positive / (2 * true_positive + false_positive + false_negative),
+        } | (
+            {} if threshold is None else {"net_benefit": net_benefit(true_positive, false_positive, threshold) / total}
+        )
+
+    return estimate
+
+
+def logistic_line(
+    x: np.ndarray, cases: np.ndarray, totals: np.ndarray, fit_slope: bool = True, pull: float = 0.0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Intercept and slope of a weighted logistic regression on `x` for each column, by Newton's method.
+
+    `pull` is the precision of a normal prior on a slope of 1. Columns that do not converge give NaN.
+    """
+    centre = x.mean()
+    x = x - centre
+    powers = np.stack([np.ones_like(x), x, x * x])
+    intercept, slope = np.full(cases.shape[1], centre), np.ones(cases.shape[1])
+    observed = powers[:2] @ cases
+    for _ in range(60):
+        risk = expit(intercept + x[:, None] * slope)
+        expected = totals * risk
+        by_intercept, by_slope = observed - powers[:2] @ expected
+        flat, mixed, steep = powers @ (expected * (1 - risk))
+        by_slope, steep = by_slope - pull * (slope - 1), steep + pull
+        slope_step = (flat * by_slope - mixed * by_intercept) / (flat * steep - mixed**2) if fit_slope else 0 * slope
+        intercept_step = (by_intercept - mixed * slope_step) / flat
+        size = np.abs(intercept_step) + np.abs(slope_step) * x.std()
+        damping = 1 / np.maximum(size, 1)  # a full step from a poor start can overshoot for good
+        intercept, slope = intercept + damping * intercept_step, slope + damping * slope_step
+        if not (size > 1e-4).any():
+            break
+    settled = np.where(size <= 1e-4, 1, np.nan)
+    return (intercept - slope * centre) * settled, slope * settled
+
+
+def calibration_line(risk: np.ndarray, case: np.ndarray) -> Estimator:
+    """Patients are pooled in steps of 0.01 in log odds, which moves the slope by less than 0.001."""
+    odds = log_odds(risk)
+    _, step, sizes = np.unique(np.round(odds / _LOGIT_BIN), return_inverse=True, return_counts=True)
+    x = np.bincount(step, odds) / sizes
+    tally = summing(2 * step + case, 2 * len(x))
+
+    def estimate(weights: np.ndarray) -> Estimates:
+        totals = tally @ weights
+        cases, everyone = totals[1::2], totals[0::2] + totals[1::2]
+        return {
+            "calibration_slope": logistic_line(x, cases, everyone)[1],
+            "calibration_intercept": logistic_line(x, cases, everyone, fit_slope=False)[0],
+        }
+
+    return estimate

@@ -1,0 +1,130 @@
+"""An output folder: private where it holds patients, never shared by two runs, and never overwritten by another job."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from omop_prognosis.errors import UserError
+from omop_prognosis.options import require_format
+
+FORMAT = 1
+MARKER = "run.json"
+_LOCK = ".lock"
+
+
+@contextmanager
+def atomically(path: Path, private: bool = False) -> Iterator[Path]:
+    """Write to the path given; it becomes `path` only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    partial.touch(0o600 if private else 0o666)
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: object) -> None:
+    with atomically(path) as partial:
+        partial.write_text(json.dumps(content, indent=1, allow_nan=False), encoding="utf-8")
+
+
+def read_marker(path: Path) -> dict:
+    try:
+        marker = json.loads((path / MARKER).read_text())
+        found = marker["omop_prognosis_format"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+    require_format(found, FORMAT, path)
+    return marker
+
+
+class RunFolder:
+    def __init__(self, path: Path, command: str) -> None:
+        self.path, self.command = path, command
+        self.patients = path / "patients"
+        self.scratch = self.patients / "scratch"  # gone when the command ends
+        self.work = self.patients / "work"  # kept until the job has finished, so that it can resume
+        self.claimed = False
+        self._fingerprint = self.patients / "fingerprint"
+
+    def claim(self, fingerprint: str, again: bool = False) -> bool:
+        """Take the folder for the job with these settings and data. False if it holds that job, finished, unless `again`."""
+        marker = read_marker(self.path)
+        same = (
+            marker["command"] == self.command
+            and self._fingerprint.exists()
+            and self._fingerprint.read_text() == fingerprint
+        )
+        if marker["finished"] and same and not again:
+            return False
+        if marker["finished"] and not same and marker["command"] != "cohort":
+            raise UserError(
+                f"{self.path} holds a finished `{marker['command']}` with other settings or data. "
+                "Choose another --out, or delete that folder."
+            )
+        self.claimed = True
+        self.mark(finished=False)
+        if not same:
+            self._fingerprint.unlink(missing_ok=True)
+            for made in (self.work, self.patients / "models", self.path / "models"):
+                if made.exists():
+                    shutil.rmtree(made)
+            with atomically(self._fingerprint) as partial:
+                partial.write_text(fingerprint)
+        self.work.mkdir(exist_ok=True)
+        return True
+
+    def mark(self, finished: bool) -> None:
+        write_json(self.path / MARKER, {"omop_prognosis_format": FORMAT, "command": self.command, "finished": finished})
+
+
+@contextmanager
+def run_folder(out: str | Path, command: str) -> Iterator[RunFolder]:
+    folder = RunFolder(Path(out), command)
+    path, marker = folder.path, read_marker(folder.path)
+    is_new = not marker
+    leftovers = {f".{MARKER}.partial", ".DS_Store"}
+    if is_new and path.exists() and (path.is_file() or {entry.name for entry in path.iterdir()} - leftovers):
+        raise UserError(f"{path} already holds something else. Choose a new or empty folder for --out.")
+    if marker and marker["command"] not in (command, "cohort"):
+        raise UserError(f"{path} holds the output of `{marker['command']}`. Choose another --out.")
+    if is_new:
+        folder.mark(finished=False)
+    folder.patients.mkdir(mode=0o700, exist_ok=True)
+    lock = FileLock(folder.patients / _LOCK, mode=0o600)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another run is writing to {path}. Wait for it, or choose another --out.") from None
+    try:
+        shutil.rmtree(folder.scratch, ignore_errors=True)
+        folder.scratch.mkdir()
+        yield folder
+        if folder.claimed:
+            _make_private(folder)
+            folder.mark(finished=True)
+        shutil.rmtree(folder.work, ignore_errors=True)
+    finally:
+        shutil.rmtree(folder.scratch, ignore_errors=True)
+        lock.release()
+        if is_new and not folder.claimed:
+            shutil.rmtree(folder.patients)
+            (path / MARKER).unlink()
+            with suppress(OSError):
+                path.rmdir()
+
+
+def _make_private(folder: RunFolder) -> None:
+    """The folder's mode already guards them; their own lasts when they are copied out."""
+    for parent, _, names in os.walk(folder.patients):
+        Path(parent).chmod(0o700)
+        for name in names:
+            Path(parent, name).chmod(0o600)

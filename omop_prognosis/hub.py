@@ -1,0 +1,93 @@
+"""Finds a model on disk or on the user's hub, and pushes one there. Nothing else in the package uses the network."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from omop_prognosis.bundle import MANIFEST, SHAREABLE, Bundle
+from omop_prognosis.errors import UserError
+from omop_prognosis.folder import read_marker
+from omop_prognosis.registry import Registry
+
+_REPO = r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*"
+
+
+def load_model(model: str | Path, registry: Registry | None = None) -> Bundle:
+    """A model folder, or a hub id such as `my-hospital/ckd`."""
+    path = Path(model)
+    if not path.exists():
+        # A mistyped path below a folder that exists must not turn into a request to the hub.
+        if isinstance(model, Path) or not re.fullmatch(_REPO, model) or path.parent.exists():
+            raise UserError(
+                f"There is no model folder {model}. Give a run's models/NAME folder, or a hub id as OWNER/NAME."
+            )
+        from huggingface_hub import snapshot_download
+
+        with _reporting(model):
+            path = Path(snapshot_download(model, allow_patterns=[f"*{ending}" for ending in SHAREABLE]))
+    return Bundle.open(path, registry)
+
+
+def load_models(model: str | Path, registry: Registry | None = None) -> list[Bundle]:
+    """As `load_model`, but a run folder stands for all its models."""
+    path = Path(model)
+    marker = read_marker(path)
+    if not marker or (path / MANIFEST).exists():
+        return [load_model(model, registry)]
+    folders = sorted(manifest.parent for manifest in path.glob(f"models/*/{MANIFEST}"))
+    if not marker["finished"] or not folders:
+        raise UserError(f"{path} holds no finished models. Let `run` finish there first.")
+    return [Bundle.open(folder, registry) for folder in folders]
+
+
+def push(model: str | Path, repo: str, public: bool = False, dry_run: bool = False) -> list[str]:
+    """Upload a bundle's own files, in one commit, to a private repo. Returns their names."""
+    bundle = load_model(model)
+    folder = bundle.folders.public
+    if bundle.manifest.holds_training_rows:
+        raise UserError(
+            f"The model {bundle.name} cannot be pushed: its fitted state holds training patients' rows, as a k-NN imputer "
+            'does. Train it with imputation = "median", or push a model that needs no imputation.'
+        )
+    files = sorted({*bundle.manifest.files, MANIFEST, "README.md"})
+    for name in files:
+        if not name.endswith(SHAREABLE) or "patients" in Path(name).parts or not (folder / name).is_file():
+            raise UserError(
+                f"{folder / name} is missing, or is not a file that a bundle may share. Train the model again."
+            )
+    if dry_run:
+        return files
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+    api = HfApi()
+    with _reporting(repo):
+        # Asking for a private repo succeeds on an existing public one, and leaves it public.
+        repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
+        info = api.model_info(repo)
+        if not public and not info.private:
+            raise UserError(f"{repo} is a public repo, so nothing was sent. Name another repo, or pass --public.")
+        there = {sibling.rfilename for sibling in info.siblings or ()}
+        stale = sorted(name for name in there - set(files) if name.endswith(SHAREABLE)) if MANIFEST in there else []
+        changes = [*(CommitOperationAdd(name, folder / name) for name in files), *map(CommitOperationDelete, stale)]
+        api.create_commit(repo, changes, commit_message=f"Add {bundle.name} for {bundle.study.design.name}")  # type: ignore[arg-type]
+    return files
+
+
+@contextmanager
+def _reporting(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403):
+            remedy = "The hub refused the token. Set HF_TOKEN to one with access, or run `hf auth login`."
+        elif status == 404:
+            remedy = "It is not a folder, and the hub has no such repo for your token."
+        elif isinstance(error, ValueError) and status is None:
+            remedy = f"{error}"
+        else:
+            remedy = f"The request failed ({status or type(error).__name__}). Check the connection and HF_ENDPOINT, and try again."
+        raise UserError(f"Cannot reach the model {repo}. {remedy}") from None

@@ -1,0 +1,153 @@
+"""From a study's cohort and outcome to labelled samples, with the count of who was left out and why."""
+
+from dataclasses import dataclass, field
+
+import ibis
+import numpy as np
+import pandas as pd
+from ibis import _
+
+from omop_prognosis.cdm.view import Cdm
+from omop_prognosis.clock import DAY, day_end, day_start
+from omop_prognosis.errors import UserError
+from omop_prognosis.interfaces import Cohort, Outcome
+from omop_prognosis.study import Study
+
+KEY = ["person_id", "cutoff_time"]
+TIMES = ["person_id", "index_time", "cutoff_time"]
+SUBGROUP = "subgroup:"
+_TIE_ORDER = ("event", "competing", "censored")
+
+
+@dataclass
+class Selection:
+    """Candidate samples, in order of person and cutoff. `left_out` holds the first rule that each one failed."""
+
+    table: pd.DataFrame
+    steps: list[tuple[str, int]]  # each rule, and the people who remain after it
+    entry: str
+    population: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+
+    @property
+    def kept(self) -> pd.DataFrame:
+        return self.table[self.table["left_out"].isna()]
+
+    def leave_out(self, reason: str, failed: pd.Series) -> None:
+        failed = failed.reindex(self.table.index, fill_value=False)
+        self.table.loc[failed & self.table["left_out"].isna(), "left_out"] = reason
+        self.steps.append((f"Left out: {reason}", self.kept["person_id"].nunique()))
+
+    def require_someone(self) -> None:
+        if self.kept.empty:
+            emptied = next(step for step, remaining in self.steps if not remaining)
+            counts = "; ".join(f"{step}: {remaining}" for step, remaining in self.steps)
+            raise UserError(
+                f"The cohort is empty after the step '{emptied}'. People remaining: {counts}. "
+                "`omop-prognosis check` shows what each concept set matches."
+            )
+
+
+def select(cohort: Cohort, cdm: Cdm, with_population: bool = False) -> Selection:
+    """The cohort's samples with their demographics. No outcome or follow-up is read."""
+    samples = cohort.samples(cdm)
+    missing = set(TIMES) - set(samples.table.columns)
+    if missing or not all(samples.table[name].type().is_integer() for name in TIMES):
+        raise UserError(
+            f"The cohort {type(cohort).__name__} must give integer columns {', '.join(TIMES)} (times in seconds)."
+        )
+    flags = {
+        f"rule_{number}": ibis.coalesce(failed, False) for number, failed in enumerate(samples.exclusions.values())
+    }
+    groups = {f"group_{number}": group for number, group in enumerate(samples.subgroups.values())}
+    query = samples.table.select(*(_[name].cast("int64").name(name) for name in TIMES), **flags, **groups)
+    table = cdm.fetch(query.join(cdm.persons.drop("until"), "person_id"))
+    if table[TIMES].isna().any(axis=None):
+        raise UserError(f"The cohort {type(cohort).__name__} gave a sample with no index or cutoff time.")
+    table = table.sort_values([*KEY, "index_time", *flags, *groups]).drop_duplicates(KEY).reset_index(drop=True)
+    table = table.rename(columns={key: SUBGROUP + name for key, name in zip(groups, samples.subgroups, strict=True)})
+
+    steps = [("People in the CDM", int(cdm.fetch(cdm.persons.aggregate(people=_.count())).people[0]))]
+    population = table["person_id"].unique()
+    if with_population and (wider := cohort.population(cdm)) is not None:
+        population = np.union1d(population, cdm.fetch(wider.select("person_id").distinct())["person_id"])
+        steps.append(("In the source population", len(population)))
+    steps.append((samples.entry, table["person_id"].nunique()))
+    selection = Selection(table.drop(columns=list(flags)).assign(left_out=None), steps, samples.entry, population)
+    for reason, flag in zip(samples.exclusions, flags, strict=True):
+        selection.leave_out(reason, table[flag].astype(bool))
+    return selection
+
+
+def _uploaded(samples: pd.DataFrame, cdm: Cdm) -> ibis.Table:
+    return cdm.upload(samples[TIMES].rename_axis("sample").reset_index())
+
+
+def first_endings(
+    outcome: Outcome, cdm: Cdm, samples: pd.DataFrame, observed: pd.Series | None = None, read_outcome: bool = True
+) -> pd.DataFrame:
+    """`end`, `status` and `cause` of the first ending of each sample that has one, by the index of `samples`."""
+    uploaded = _uploaded(samples, cdm)
+    found = []
+    for cause, ending in outcome.endings(cdm, uploaded).items() if read_outcome else ():
+        rows = ending.table
+        if "sample" not in rows.columns:
+            rows = rows.select("person_id", "time").join(uploaded, "person_id")
+        first = cdm.fetch(rows.filter(_.time.notnull()).group_by("sample").aggregate(end=_.time.min().cast("int64")))
+        found.append(first.set_index("sample").assign(status=ending.status, cause=cause))
+    for cause, status, times in (
+        ("death", outcome.death_is, samples["death"]),
+        ("end of observation", "censored", observed),
+    ):
+        if times is not None:
+            found.append(times.dropna().astype("int64").to_frame("end").assign(status=status, cause=cause))
+    endings = pd.concat(found)
+    if outcome.whole_days:
+        endings["end"] = day_end(endings["end"])
+    endings = endings.assign(tie=endings["status"].map(_TIE_ORDER.index)).sort_values(["end", "tie"], kind="stable")
+    return endings.loc[~endings.index.duplicated(), ["end", "status", "cause"]]
+
+
+def label(study: Study, cdm: Cdm) -> Selection:
+    """Adds `days`, `status`, `cause` and the care site to the samples that can be labelled."""
+    cohort = study.cohort
+    selection = select(cohort, cdm, with_population=True)
+    selection.require_someone()
+    table = selection.table
+    if study.design.spacing:
+        kept = selection.kept
+        since = kept["cutoff_time"] - kept.groupby("person_id")["cutoff_time"].transform("min")
+        repeated = kept.assign(stretch=since // (study.design.spacing * DAY)).duplicated(["person_id", "stretch"])
+        table.loc[repeated.index[repeated], "left_out"] = "too soon after another sample"
+
+    uploaded = _uploaded(selection.kept, cdm)
+    holding = uploaded.join(cdm.periods, ["person_id", uploaded.index_time.between(cdm.periods.start, cdm.periods.end)])
+    observed = cdm.fetch(holding.group_by("sample").aggregate(end=_.end.max())).set_index("sample")["end"]
+    selection.leave_out("outside every observation period", ~table.index.to_series().isin(observed.index))
+    selection.require_someone()
+
+    kept = selection.kept
+    endings = first_endings(study.outcome, cdm, kept, observed).reindex(kept.index)
+    early = endings["end"] <= kept[["index_time", "cutoff_time"]].max(axis=1)
+    observation_ended = endings["cause"] == "end of observation"
+    too_soon = endings["end"] < kept["index_time"] if cohort.looks_ahead else early
+    selection.leave_out("the outcome, death or another ending by the cutoff", too_soon & ~observation_ended)
+    selection.leave_out("no follow-up", early & (endings["status"] == "censored"))
+    selection.require_someone()
+    table[["status", "cause"]] = endings[["status", "cause"]]
+    table["days"] = (endings["end"] - kept["index_time"]) / DAY
+    table["care_site_id"] = (
+        _index_sites(uploaded, cdm).reindex(table.index).fillna(table["care_site_id"].astype("Int64"))
+    )
+    return selection
+
+
+def _index_sites(samples: ibis.Table, cdm: Cdm) -> pd.Series:
+    """The care site of the visit on the index day: an inpatient one first, then the latest to begin by the cutoff."""
+    visits = cdm.visits.filter(_.care_site_id.notnull())
+    on_the_day = [visits.time <= day_end(samples.index_time), visits.end >= day_start(samples.index_time)]
+    rows = samples.join(visits, ["person_id", *on_the_day])
+    found = cdm.fetch(
+        rows.select("sample", "care_site_id", "time", begun=_.time <= _.index_time, inpatient=_.kind == "inpatient")
+    )
+    found = found.sort_values(["begun", "inpatient", "time", "care_site_id"]).drop_duplicates("sample", keep="last")
+    return found.set_index("sample")["care_site_id"].astype("Int64")

@@ -1,0 +1,66 @@
+"""The points of published curves. Each step holds ten or more patients with the event, so none is a person."""
+
+import numpy as np
+import pandas as pd
+
+from omop_prognosis.evaluation.censoring import Labels, aalen_johansen
+from omop_prognosis.evaluation.estimators import net_benefit
+from omop_prognosis.privacy import SMALLEST_COUNT
+
+_MOST_STEPS = 25
+
+
+def _group_ends(ordered_by: np.ndarray, *kinds: np.ndarray, steps: int = _MOST_STEPS) -> list[int]:
+    """Cuts sorted rows into groups with enough of each kind, never inside a tie. A short last group joins the one before."""
+    totals = [np.concatenate([[0], np.cumsum(kind)]) for kind in kinds]
+    least = [max(SMALLEST_COUNT, totals[0][-1] / steps), *[SMALLEST_COUNT] * (len(kinds) - 1)]
+    ends = [0]
+    while True:
+        end = max(np.searchsorted(total, total[ends[-1]] + need) for total, need in zip(totals, least, strict=True))
+        if end > len(ordered_by):
+            return [*ends[1:-1], len(ordered_by)] if ends[1:] else []
+        ends.append(int(np.searchsorted(ordered_by, ordered_by[end - 1], "right")))
+
+
+def _once_a_person(kind: np.ndarray, people: np.ndarray) -> np.ndarray:
+    return kind & ~pd.DataFrame({"kind": kind, "people": people}).duplicated().to_numpy()
+
+
+def risk_groups(
+    risk: np.ndarray, labels: Labels, people: np.ndarray, horizon: float, steps: int = _MOST_STEPS
+) -> pd.DataFrame:
+    """Groups of patients from the highest risk down, with what each curve plots for them."""
+    order = np.argsort(-risk)[: np.count_nonzero(~np.isnan(risk))]
+    risk, labels, people = risk[order], labels.take(order), people[order]
+    case, weight = labels.case(horizon), labels.weights(horizon)
+    ends = _group_ends(-risk, _once_a_person(case, people), _once_a_person(~case & (weight > 0), people), steps=steps)
+    if not ends:
+        return pd.DataFrame()
+    starts = [0, *ends[:-1]]
+    cases, total, expected, squares = (
+        np.add.reduceat(x, starts) for x in (weight * case, weight, weight * risk, weight**2)
+    )
+    true, false = np.cumsum(cases), np.cumsum(total - cases)
+    threshold = np.array([float(f"{value:.2g}") for value in risk[np.array(ends) - 1]])
+    observed = cases / total
+    return pd.DataFrame(
+        {
+            "sensitivity": true / true[-1],
+            "false_positive_rate": false / false[-1],
+            "precision": true / (true + false),
+            "predicted": expected / total,
+            "observed": observed,
+            "margin": 1.96 * np.sqrt(observed * (1 - observed) * squares) / total,
+            "threshold": threshold,
+            "net_benefit": net_benefit(true, false, threshold) / total.sum(),
+        }
+    )
+
+
+def incidence(labels: Labels, of: np.ndarray, horizon: float) -> tuple[np.ndarray, np.ndarray]:
+    """Days on a regular grid, and the cumulative incidence of the endings where `of`."""
+    grid = np.linspace(0, horizon, 57)
+    ending = np.sort(np.searchsorted(grid, labels.days[of & (labels.days <= horizon)]))
+    ends = _group_ends(ending, np.ones(len(ending), bool), steps=50)
+    times = grid[ending[np.array(ends, int) - 1]]
+    return np.append(0, times), np.append(0, aalen_johansen(labels, of, times))

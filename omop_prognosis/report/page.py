@@ -1,0 +1,77 @@
+"""Puts the report together."""
+
+import base64
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+from matplotlib.figure import Figure
+
+from omop_prognosis.folder import RunFolder
+from omop_prognosis.privacy import write_csv
+from omop_prognosis.report import figures, methods, tables
+from omop_prognosis.report.findings import Findings
+from omop_prognosis.report.words import days
+
+
+def render(template: str, **content: Any) -> str:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return pages.get_template(template).render(days=days, **content)
+
+
+def embedded(svg: bytes) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+
+
+def write_report(findings: Findings, folder: RunFolder) -> None:
+    design = findings.study.design
+    for place in (folder.path / "figures", folder.path / "tables", folder.patients / "figures"):
+        place.mkdir(exist_ok=True)
+
+    def saved(name: str, figure: Figure | None) -> str | None:
+        if figure is None:
+            return None
+        files = {kind: figures.rendered(figure, kind) for kind in ("svg", "pdf")}
+        for kind, content in files.items():
+            (folder.path / "figures" / f"{name}.{kind}").write_bytes(content)
+        return embedded(files["svg"])
+
+    histories = {
+        findings.title(scores): pd.DataFrame(bundle.fitted.history)
+        for bundle, scores in zip(findings.bundles, findings.scores, strict=True)
+        if bundle.fitted.history and scores.lookback == findings.leading.lookback
+    }
+    with figures.style():
+        pictures = {
+            "flow": saved("flow-chart", figures.flow_chart(findings.attrition)),
+            "incidence": saved("cumulative-incidence", figures.cumulative_incidence(findings)),
+            "importance": saved(
+                "importance", figures.importance_bars(findings.importance) if findings.importance else None
+            ),
+            "learning": saved("learning-curves", figures.learning_curves(histories) if histories else None),
+        } | {split: saved(f"performance-{split}", figures.performance(findings, split)) for split in findings.splits}
+        for one in (one for one in findings.importance if one.method == "SHAP"):
+            (folder.patients / "figures" / f"shap-{one.model}.png").write_bytes(
+                figures.rendered(figures.shap_summary(one), "png")
+            )
+
+    characteristics, requested = tables.characteristics(findings), list(tables.requested(findings))
+    write_csv(characteristics, folder.path / "tables" / "characteristics.csv")
+    for number, (_, table) in enumerate(requested, 1):
+        write_csv(table, folder.path / "tables" / f"table{number}.csv")
+    page = render(
+        "report.html",
+        findings=findings,
+        design=design,
+        tables=tables,
+        pictures=pictures,
+        characteristics=characteristics,
+        requested=requested,
+        caveats=findings.study.cohort.caveats(findings.labels, design.horizons),
+        reasons=sorted(set(findings.public.metrics["note"][findings.public.metrics["value"].isna()])),
+        methods=" ".join(methods.sentences(findings).values()),
+        tripod=methods.tripod(findings),
+    )
+    (folder.path / "report.html").write_text(page, encoding="utf-8")

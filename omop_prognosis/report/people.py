@@ -1,0 +1,81 @@
+"""Who the patients are: subgroups and Table 1."""
+
+import numpy as np
+import pandas as pd
+
+from omop_prognosis.cdm.view import Cdm
+from omop_prognosis.clock import age_in_years
+from omop_prognosis.labels import SUBGROUP
+from omop_prognosis.labs import FEMALE, MALE
+from omop_prognosis.privacy import HIDDEN, SMALLEST_COUNT, hidden_parts, shown_roughly, to_nearest_five
+
+_RACES = {
+    "race_white": "White",
+    "race_black": "Black",
+    "race_asian": "Asian",
+    "race_pacific_islander": "Pacific Islander",
+    "race_american_indian": "American Indian",
+}
+_AGE_BANDS = {0: "0 to 17", 18: "18 to 49", 50: "50 to 64", 65: "65 to 79", 80: "80 and over"}
+_MOST_LEVELS = 20
+_FEWEST_FOR_QUARTILES = 4 * SMALLEST_COUNT
+
+
+def ages(labels: pd.DataFrame) -> pd.Series:
+    return age_in_years(labels["birth"], labels["index_time"])
+
+
+def subgroups_of(labels: pd.DataFrame, cdm: Cdm) -> pd.DataFrame:
+    """A column of text for each way of dividing the samples."""
+    races = {concept: name for members, name in _RACES.items() for concept in cdm.concepts.ids(members)}
+    groups = {
+        "sex": labels["gender"].map({FEMALE: "female", MALE: "male"}),
+        "age": pd.cut(ages(labels), [*_AGE_BANDS, np.inf], right=False, labels=list(_AGE_BANDS.values())).astype(
+            object
+        ),
+        "race": labels["race"].map(races).fillna("other or unknown"),
+        "care site": "site " + labels["care_site_id"].astype("Int64").astype("string"),
+    } | {name.removeprefix(SUBGROUP): labels[name] for name in labels if name.startswith(SUBGROUP)}
+    table = pd.DataFrame(
+        {name: levels.astype("string").fillna("unknown").astype(object) for name, levels in groups.items()}
+    )
+    for name, levels in table.items():
+        table[name] = levels.where(levels.isin(levels.value_counts().index[:_MOST_LEVELS]), "all others")
+    return table
+
+
+def table_one(
+    labels: pd.DataFrame, subgroups: pd.DataFrame, columns: pd.Series, features: pd.DataFrame | None
+) -> pd.DataFrame:
+    """Each person at their first sample. Counts are rounded to five, since they overlap with the other tables'."""
+    first = ~labels["person_id"].duplicated()
+    endings = (labels["status"] + ": " + labels["cause"]).rename("end of follow-up")
+    counted = pd.concat([subgroups, endings], axis=1)
+    measured = pd.DataFrame({"age, years": ages(labels), "follow-up, days": labels["days"]})
+    for name, values in (features if features is not None else pd.DataFrame()).items():
+        if values.dropna().isin([0, 1]).all():
+            counted[name] = values.map({0: "no", 1: "yes"}).fillna("unknown")
+        elif name != "age":
+            measured[name] = values
+    sizes = columns[first].value_counts().sort_index()
+    table = {}
+    for position, (title, size) in enumerate(sizes.items()):
+        rows, hide = first & (columns == title), position in hidden_parts(sizes.tolist())
+        cells = {("patients", ""): shown_roughly(size, hide)}
+        cells |= {(name, "median (IQR)"): _quartiles(values[rows].dropna()) for name, values in measured.items()}
+        for name, levels in counted.items():
+            counts = levels[rows].value_counts().reindex(sorted(levels.unique()), fill_value=0)
+            hidden = hidden_parts(counts.tolist())
+            for at, (level, count) in enumerate(counts.items()):
+                cell = HIDDEN if hide else shown_roughly(count, at in hidden)
+                if level != "no":
+                    cells[name, level] = f"{cell} ({int(cell) / to_nearest_five(size):.0%})" if cell.isdigit() else cell
+        table[title] = cells
+    return pd.DataFrame(table).rename_axis(["characteristic", "level"]).reset_index()
+
+
+def _quartiles(values: pd.Series) -> str:
+    if len(values) < _FEWEST_FOR_QUARTILES:
+        return HIDDEN
+    low, middle, high = (f"{float(f'{value:.3g}'):g}" for value in values.quantile([0.25, 0.5, 0.75]))
+    return f"{middle} ({low} to {high})"

@@ -1,0 +1,1 @@
+"""A simulated OMOP hospital whose true risks are known."""

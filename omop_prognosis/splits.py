@@ -1,0 +1,103 @@
+"""One split by person, which serves pre-training and every model and horizon."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from omop_prognosis.clock import DAY, NEVER, start_of
+from omop_prognosis.errors import UserError
+from omop_prognosis.labels import Selection
+from omop_prognosis.study import Design
+
+log = logging.getLogger(__name__)
+FINAL = "final"
+
+
+def lottery(person_ids: np.ndarray, seed: int, draw: int = 0) -> np.ndarray:
+    """A number in [0, 1) from each id alone, so that nobody's place depends on who else is in the data."""
+    salt = np.random.SeedSequence([seed, draw]).generate_state(1, np.uint64)
+    return (pd.util.hash_array(pd.util.hash_array(np.asarray(person_ids, np.int64)) ^ salt) >> 11) / 2**53
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Masks over the labelled samples."""
+
+    name: str
+    development: np.ndarray  # training and validation
+    validation: np.ndarray
+    scored: np.ndarray  # whose published predictions come from this fold
+
+
+def last_training_time(design: Design) -> int:
+    return start_of(design.split.date) - 1 if design.split.date else NEVER - 1
+
+
+def development_sites(design: Design, labels: pd.DataFrame) -> list[int]:
+    """Those that the study names, or else the largest."""
+    sizes = labels.drop_duplicates("person_id")["care_site_id"].value_counts().sort_index()
+    if design.split.development is None:
+        return [int(sizes.idxmax())] if len(sizes) else []
+    if absent := [site for site in design.split.development if site not in sizes.index]:
+        present = ", ".join(f"{site} ({people} people)" for site, people in sizes.items()) or "none"
+        raise UserError(
+            f"No patient belongs to the development care site {absent[0]}. The cohort's sites are: {present}."
+        )
+    return list(design.split.development)
+
+
+def assign(design: Design, selection: Selection) -> pd.DataFrame:
+    """The kept samples with their `split`. Under cross-validation, everyone at a development site is `test`."""
+    split, last = design.split, last_training_time(design)
+    if split.use == "time":
+        kept = selection.kept
+        early = kept.groupby("person_id")["cutoff_time"].transform("min") <= last
+        selection.leave_out("no follow-up before the split date", early & (kept["cutoff_time"] >= last))
+    labels = selection.kept.drop(columns="left_out").reset_index(drop=True)
+    ticket = lottery(labels["person_id"].to_numpy(), design.seed)
+    is_test = ticket < split.test
+    if split.use == "time":
+        is_test = (labels["cutoff_time"] > last).to_numpy()
+        if is_test.all() or not is_test.any():
+            side = "before" if is_test.all() else "on or after"
+            raise UserError(f"None of the {len(labels)} samples has its cutoff {side} {split.date}. Move `split.date`.")
+        followed = (last - labels["index_time"]) / DAY
+        cut = ~is_test & (labels["days"] > followed)
+        labels.loc[cut, "days"] = followed[cut]
+        labels.loc[cut, ["status", "cause"]] = "censored", "split date"
+    labels["split"] = np.where(
+        is_test | bool(split.folds), "test", np.where(_validation(design, labels), "validation", "train")
+    )
+    if split.use == "site":
+        labels["care_site_id"] = labels.groupby("person_id")["care_site_id"].transform("first")
+        sites = development_sites(design, labels)
+        external = ~labels["care_site_id"].isin(sites).to_numpy(bool) & bool(sites)
+        labels.loc[external, "split"] = "external"
+        if not external.any():
+            log.warning("The cohort has no care site beside the development sites, so nothing is validated externally.")
+    return labels
+
+
+def _validation(design: Design, labels: pd.DataFrame) -> np.ndarray:
+    split = design.split
+    share = split.validation if split.folds or split.use == "time" else split.validation / (1 - split.test)
+    return lottery(labels["person_id"].to_numpy(), design.seed, draw=1) < share
+
+
+def folds(design: Design, labels: pd.DataFrame) -> Iterator[Fold]:
+    """The folds of cross-validation, if any, and last the fold whose models are kept."""
+    count, split = design.split.folds, labels["split"].to_numpy()
+    development = split == "test" if count else np.isin(split, ["train", "validation"])
+    validation = development & _validation(design, labels)
+    number = (lottery(labels["person_id"].to_numpy(), design.seed) * (count or 0)).astype(int)
+    for fold in range(count or 0):
+        inside = development & (number != fold)
+        yield Fold(f"fold {fold + 1} of {count}", inside, validation & inside, development & ~inside)
+    yield Fold(FINAL, development, validation, ~development if count else np.ones(len(labels), bool))
+
+
+def final_fold(design: Design, labels: pd.DataFrame) -> Fold:
+    return list(folds(design, labels))[-1]

@@ -1,0 +1,77 @@
+"""`explain`: one patient's timeline, risks and drivers."""
+
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from omop_prognosis.attribution import by_removal, readable
+from omop_prognosis.errors import UserError
+from omop_prognosis.folder import atomically
+from omop_prognosis.hub import load_model
+from omop_prognosis.report import figures
+from omop_prognosis.report.page import embedded, render
+from omop_prognosis.report.patient import patient_figure
+from omop_prognosis.report.words import days
+from omop_prognosis.steps.predict import cdm_for_scoring, eligible, end_of, withheld
+from omop_prognosis.steps.prepare import SiteFile, Source
+from omop_prognosis.study import whole
+from omop_prognosis.timeline.store import gather
+from omop_prognosis.timeline.timelines import Timelines
+
+_KINDS = ("html", "png", "svg", "pdf")
+_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class PatientExplanation:
+    risks: pd.Series  # by horizon
+    drivers: pd.Series  # by code name, how far its records raise the risk at the longest horizon
+
+
+def explain(
+    model: Source, cdm: Source, person: int, out: Source, site: SiteFile = None, as_of: date | str | None = None
+) -> PatientExplanation:
+    """At the person's latest cutoff."""
+    path, now = Path(out), end_of(as_of)
+    kind = path.suffix.lower().removeprefix(".")
+    if kind not in _KINDS:
+        raise UserError(f"--out must be a file that ends in .{', .'.join(_KINDS)}; got {path}.")
+    bundle = load_model(model)
+    with cdm_for_scoring(bundle.study, cdm, site, path, now) as (view, scratch):
+        samples, others = eligible(bundle.study, view, now, person)
+        if samples.empty:
+            reason = others["reason"].iloc[0] if len(others) else "the id is not in the person table"
+            raise UserError(f"That person has no risk to explain: {reason}.")
+        samples = samples.tail(1)
+        timelines = Timelines.of(gather(view, [samples], scratch), samples, bundle.manifest.lookback)
+        risks, barred = bundle.risks(timelines)[0], withheld(bundle, samples, now)
+        risks[np.any(list(barred.values()), axis=0)[0]] = np.nan
+        if np.isnan(risks).all():
+            reason = next(
+                (reason for reason, cells in barred.items() if cells.all()), "the model lacks an input that it needs"
+            )
+            raise UserError(f"That person has no risk to explain: {reason}.")
+        last = int(np.flatnonzero(~np.isnan(risks))[-1])
+        drivers = by_removal(bundle, timelines, column=last).table.set_index("feature")["weight"]
+        drivers = drivers[drivers != 0].sort_values(key=abs, ascending=False)
+        names = readable(drivers.index[:_SHOWN], view)
+        timeline = next(timelines.map(lambda timeline: timeline))
+    made = pd.Timestamp(samples["cutoff_time"].iloc[0], unit="s")
+    title = f"Age {int(timeline.age()[0])}; {bundle.name}, from records up to {made:%Y-%m-%d %H:%M}"
+    with figures.style():
+        figure = patient_figure(
+            timeline, drivers[:_SHOWN], names, bundle.horizons[: last + 1], risks[: last + 1], title
+        )
+        content = figures.rendered(figure, "svg" if kind == "html" else kind)
+    if kind == "html":
+        headline = f"The risk within {days(bundle.horizons[last])} is {risks[last]:.1%}."
+        description = bundle.study.design.description
+        content = render(
+            "patient.html", person=person, description=description, headline=headline, picture=embedded(content)
+        ).encode()
+    with atomically(path, private=True) as partial:
+        partial.write_bytes(content)
+    return PatientExplanation(pd.Series(risks, whole(bundle.horizons)), drivers)

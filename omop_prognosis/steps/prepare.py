@@ -1,0 +1,217 @@
+"""What the commands that label a cohort have in common."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xxhash
+
+from omop_prognosis import labels as labelling
+from omop_prognosis import splits
+from omop_prognosis.cdm import audit, schema
+from omop_prognosis.cdm.view import Cdm, open_cdm
+from omop_prognosis.errors import UserError
+from omop_prognosis.evaluation.assess import LEAST_IN_VIEW
+from omop_prognosis.evaluation.censoring import Labels
+from omop_prognosis.folder import RunFolder, atomically, run_folder
+from omop_prognosis.privacy import shown_flow, shown_roughly, write_csv
+from omop_prognosis.site import Site, load_site
+from omop_prognosis.study import Study
+from omop_prognosis.timeline.batch import Timeline
+from omop_prognosis.timeline.store import gather
+from omop_prognosis.timeline.timelines import Timelines
+
+log = logging.getLogger(__name__)
+Source = str | Path
+SiteFile = Site | str | Path | None
+LABEL_COLUMNS = ["person_id", "index_time", "cutoff_time", "days", "status", "split"]
+FEWEST_EVENTS = 10
+
+
+@contextmanager
+def workspace(
+    command: str, study: Study | None, source: Source, out: Source, site: SiteFile
+) -> Iterator[tuple[Cdm, RunFolder]]:
+    site = load_site(site)
+    sets = study.concept_sets() if study else None
+    with run_folder(out, command) as folder, open_cdm(source, site, sets, folder.scratch) as cdm:
+        yield cdm, folder
+
+
+def with_timestamps(table: pd.DataFrame) -> pd.DataFrame:
+    times = [name for name in ("index_time", "cutoff_time") if name in table]
+    return table.assign(**{name: table[name].to_numpy("datetime64[s]").astype("datetime64[us]") for name in times})
+
+
+def write_patients(table: pd.DataFrame, path: Path) -> None:
+    with atomically(path, private=True) as partial_file:
+        if path.suffix.lower() == ".csv":
+            write_csv(with_timestamps(table), partial_file, digits=17)
+        else:
+            with_timestamps(table).to_parquet(partial_file, index=False)
+
+
+def fingerprint(*parts: str | pd.DataFrame) -> str:
+    digest = xxhash.xxh3_128(version("omop-prognosis").encode())
+    for part in parts:
+        digest.update(
+            part.encode()
+            if isinstance(part, str)
+            else pd.util.hash_pandas_object(part, index=False).to_numpy().tobytes()
+        )
+    return digest.hexdigest()
+
+
+def everyone(cdm: Cdm, cutoff: int) -> pd.DataFrame:
+    """Each person as one sample."""
+    return cdm.fetch(cdm.persons).assign(index_time=cutoff, cutoff_time=cutoff)
+
+
+def _last_times(timeline: Timeline) -> np.ndarray:
+    last = timeline.samples["birth"].to_numpy().copy()
+    visits = timeline.visits
+    ends = np.where(visits.end <= timeline.samples["cutoff_time"].to_numpy()[visits.sample], visits.end, visits.start)
+    np.maximum.at(last, timeline.events.sample, timeline.events.time)
+    np.maximum.at(last, visits.sample, ends)
+    return last
+
+
+def at_last_record(timelines: Timelines) -> Timelines:
+    """Moves each cutoff back to the person's last record, which is the time that ages and recencies count from."""
+    last = np.concatenate([np.zeros(0, np.int64), *timelines.map(_last_times)])
+    return timelines.earlier(np.arange(len(timelines)), last)
+
+
+@dataclass
+class Prepared:
+    study: Study
+    cdm: Cdm
+    selection: labelling.Selection
+    labels: pd.DataFrame  # in order of person and cutoff, like every `Timelines`
+    timelines: Timelines = None  # type: ignore[assignment]  # set by `gather`
+    population: Timelines | None = None
+
+    @classmethod
+    def of(cls, study: Study, cdm: Cdm, external: bool = False) -> "Prepared":
+        selection = labelling.label(study, cdm)
+        if external:
+            labels = selection.kept.reset_index(drop=True).assign(split="external")
+        else:
+            labels = splits.assign(study.design, selection)
+        counts = labels["status"].value_counts()
+        log.info(
+            f"Cohort: {labels['person_id'].nunique():,} people, {len(labels):,} samples, "
+            f"{counts.get('event', 0):,} events, {counts.get('competing', 0):,} competing."
+        )
+        return cls(study, cdm, selection, labels)
+
+    @property
+    def outcomes(self) -> Labels:
+        return Labels.of(self.labels, self.study.design.censored == "drop")
+
+    def gather(self, scratch: Path | None, pretraining: bool = False) -> None:
+        """Read the records, and apply the one rule of the study that needs them."""
+        design, samples = self.study.design, [self.labels]
+        if pretraining:
+            samples.append(self._source_population())
+        store = gather(self.cdm, samples, scratch)
+        self.timelines = Timelines.of(store, self.labels, max(design.lookbacks))
+        if pretraining:
+            self.population = at_last_record(Timelines.of(store, samples[1], None))
+        if design.max_missing is not None:
+            self._drop_sparse_patients(design.max_missing)
+
+    def _source_population(self) -> pd.DataFrame:
+        """Those who may be pre-trained on in some fold. A candidate with no label is in no split, so may be too."""
+        design = self.study.design
+        people = everyone(self.cdm, splits.last_training_time(design))
+        in_cohort = people["person_id"].isin(self.labels["person_id"])
+        others = ~in_cohort & people["person_id"].isin(self.selection.population)
+        if (self.labels["split"] == "external").any():
+            others &= people["care_site_id"].isin(splits.development_sites(design, self.labels))
+        development = self.labels["person_id"][splits.final_fold(design, self.labels).development]
+        return people[others | people["person_id"].isin(development)]
+
+    def pretraining(self, fold: splits.Fold) -> Timelines:
+        training = fold.development & ~fold.validation
+        if self.population is None:
+            return self.timelines.take(training)
+        barred = self.population.samples["person_id"].isin(self.labels["person_id"][~training])
+        return self.population.take(~barred.to_numpy())
+
+    def features(self) -> pd.DataFrame:
+        """The study's feature set for every sample, fitted to the development patients if there are any."""
+        features = self.study.registry.build("feature set", self.study.design.features)
+        development = splits.final_fold(self.study.design, self.labels).development
+        state = features.fit(self.timelines.take(development) if development.any() else self.timelines)
+        return pd.concat(self.timelines.map(partial(features.transform, state), features.window), ignore_index=True)
+
+    def _drop_sparse_patients(self, most: float) -> None:
+        sparse = (self.features().isna().mean(axis=1) > most).to_numpy()
+        self.selection.leave_out(f"over {most:.0%} of features missing", pd.Series(sparse, self.selection.kept.index))
+        self.selection.require_someone()
+        self.labels, self.timelines = self.labels[~sparse].reset_index(drop=True), self.timelines.take(~sparse)
+
+    def require_enough(self, fold: splits.Fold) -> None:
+        """Refuse what cannot be learnt, with the counts."""
+        horizons, outcomes = self.study.design.horizons, self.outcomes
+        where = "The development set" if fold.name == splits.FINAL else f"The development set of {fold.name}"
+        labels, longest = outcomes.take(fold.development), horizons[-1]
+        for horizon in horizons if len(labels) else ():
+            if labels.still_in_view(horizon) < LEAST_IN_VIEW:
+                raise UserError(
+                    f"Too few patients are followed to day {horizon:g}: {(labels.days > horizon).sum()} of {len(labels)} "
+                    f"in development, and the longest follow-up is {labels.days.max():g} days. Shorten `horizons`."
+                )
+        case = labels.case(longest)
+        cases, controls = int(case.sum()), int((labels.known(longest) & ~case).sum())
+        validating = int((outcomes.known(longest) & fold.validation).sum())
+        if min(cases, controls) < FEWEST_EVENTS or not validating:
+            raise UserError(
+                f"{where} has {len(labels)} samples: {cases} with the event by day {longest:g}, {controls} without it, and "
+                f"{validating} for validation. Training needs {FEWEST_EVENTS} with and without. Use more patients or a longer horizon."
+            )
+
+    def attrition(self) -> pd.DataFrame:
+        names, remaining = zip(*self.selection.steps, strict=True)
+        rows = [(name, *counts) for name, counts in zip(names, shown_flow(remaining), strict=True)]
+        return pd.DataFrame(rows, columns=["step", "removed", "remaining"])
+
+    def write(self, folder: RunFolder, models: Iterable[str] = ()) -> None:
+        (folder.path / "study.toml").write_text(self.study.to_toml(models), encoding="utf-8")
+        write_csv(self.attrition(), folder.path / "attrition.csv")
+        write_patients(self.labels[LABEL_COLUMNS], folder.patients / "labels.parquet")
+
+
+def announce_rows(cdm: Cdm) -> pd.DataFrame:
+    """Say what was dropped from the tables that were read."""
+    read = [name for name in cdm.tables.opened if name not in schema.VOCABULARY_TABLES]
+    rows: list[tuple[str, str, Any]] = []
+    for name, counts in audit.row_counts(cdm, read).items():
+        rows.append((name, "kept", counts["kept"]))
+        for reason, count in counts["dropped"].items():
+            rows.append((name, f"dropped: {reason}", count))
+            log.warning(f"{name}: dropped {count:,} of {counts['read']:,} rows: {reason}.")
+    if cdm.tables.opened.get("measurement") is not None:
+        for (lab, fate), count in audit.lab_values(cdm).groupby(["lab", "fate"])["rows"].sum().items():
+            if fate not in ("used", "no number"):
+                rows.append(("measurement", f"{lab}: {fate}", count))
+                if fate.startswith("not converted"):
+                    log.warning(f"measurement: {count:,} results of {lab} were {fate}.")
+    return pd.DataFrame(rows, columns=["table", "fate", "rows"])
+
+
+def write_row_counts(cdm: Cdm, folder: RunFolder) -> pd.DataFrame:
+    """Exactly under `patients/`, and rounded outside it."""
+    table = announce_rows(cdm)
+    write_csv(table, folder.patients / "rows.csv")
+    table["rows"] = table["rows"].map(shown_roughly)
+    write_csv(table, folder.path / "rows.csv")
+    return table

@@ -1,0 +1,77 @@
+"""Writes what a set of predictions amounts to: tables, cards and the report."""
+
+import logging
+from collections.abc import Sequence
+
+import pandas as pd
+
+from omop_prognosis.attribution import importance, readable
+from omop_prognosis.bundle import Bundle
+from omop_prognosis.card import write_card
+from omop_prognosis.evaluation.assess import UNSEEN, Scores, assess
+from omop_prognosis.evaluation.disclosure import METRIC_COLUMNS, publishable
+from omop_prognosis.folder import RunFolder
+from omop_prognosis.privacy import write_csv
+from omop_prognosis.report.findings import Findings
+from omop_prognosis.report.page import write_report
+from omop_prognosis.report.people import subgroups_of
+from omop_prognosis.steps.fitting import long_form
+from omop_prognosis.steps.prepare import Prepared, write_patients, write_row_counts
+
+log = logging.getLogger(__name__)
+
+
+def _named_features(prepared: Prepared) -> pd.DataFrame:
+    table = prepared.features()
+    return table.rename(columns=readable(table.columns, prepared.cdm))
+
+
+def publish(
+    prepared: Prepared,
+    folder: RunFolder,
+    bundles: Sequence[Bundle],
+    scores: Sequence[Scores],
+    best: int | None,
+    coverage: pd.DataFrame | None = None,
+    with_cards: bool = True,
+) -> None:
+    """`best` is the position of the model that was chosen without test patients."""
+    design, labels = prepared.study.design, prepared.labels
+    samples = labels[["person_id", "cutoff_time", "split"]]
+    predictions = pd.concat([long_form(samples, one, design.horizons) for one in scores])
+    write_patients(predictions, folder.patients / "predictions.parquet")
+
+    log.info("Evaluating.")
+    subgroups = subgroups_of(labels, prepared.cdm)
+    exact = assess(design, labels, subgroups, scores)
+    public = publishable(exact)
+    write_csv(exact.metrics[METRIC_COLUMNS], folder.patients / "metrics.csv")
+    for name, table in vars(public).items():
+        write_csv(table, folder.path / f"{name}.csv")
+
+    log.info("Explaining, and writing the report.")
+    unseen = labels["split"].isin(UNSEEN).to_numpy()
+    explained = prepared.timelines.take(unseen if unseen.any() else ~unseen)
+    longest = [
+        bundle for bundle in bundles if bundle.manifest.lookback == max(one.manifest.lookback or 0 for one in bundles)
+    ]
+    findings = Findings(
+        study=prepared.study,
+        labels=labels,
+        subgroups=subgroups,
+        features=_named_features(prepared) if "by-outcome" in design.tables else None,
+        attrition=prepared.attrition(),
+        rows=write_row_counts(prepared.cdm, folder),
+        notes=prepared.cdm.tables.notes,
+        coverage=coverage,
+        bundles=bundles,
+        scores=scores,
+        best=best,
+        public=public,
+        exact_metrics=exact.metrics,
+        importance=[found for bundle in longest for found in importance(bundle, explained, prepared.cdm)],
+    )
+    write_report(findings, folder)
+    for bundle in bundles if with_cards else ():
+        write_card(bundle, prepared.attrition(), public.metrics)
+    log.info(findings.summary())

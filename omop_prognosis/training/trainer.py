@@ -1,0 +1,161 @@
+"""One `Trainer` job: it stops early, says how long it has left, and resumes from its last whole checkpoint."""
+
+import json
+import logging
+import math
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from omop_prognosis import ranks
+from omop_prognosis.errors import UserError
+from omop_prognosis.training.heads import Binary, Head
+
+log = logging.getLogger(__name__)
+History = list[dict[str, Any]]
+_SECONDS_BETWEEN_LINES = 30
+
+
+@dataclass
+class Job:
+    stage: str
+    model: Any
+    training: Any
+    validation: Any
+    collator: Callable[..., Any]
+    head: Head | None  # None where the model computes its own loss
+    folder: Path
+    epochs: int
+    patience: int
+    batch_size: int
+    learning_rate: float
+    weight_decay: float
+    seed: int
+
+    def run(self) -> tuple[Any, History]:
+        """The model at its best epoch, and the losses by epoch."""
+        checkpoint, state = _last_checkpoint(self.folder)
+        if not self._is_done(state.get("log_history", [])):
+            ranks.everywhere(self._train, checkpoint)
+            state = _last_checkpoint(self.folder)[1]
+        history = _epochs(state["log_history"])
+        if not any(math.isfinite(epoch["validation_loss"]) for epoch in history):
+            raise UserError(f"Training diverged in {self.stage}. Lower the model's `learning_rate`.")
+        best = self.folder / Path(state["best_model_checkpoint"]).name
+        model = type(self.model).from_pretrained(best)
+        return model, [{"stage": self.stage, **epoch} for epoch in history if all(map(math.isfinite, epoch.values()))]
+
+    def _is_done(self, logs: History) -> bool:
+        losses = [epoch["validation_loss"] for epoch in _epochs(logs)]
+        return bool(losses) and (
+            len(losses) >= self.epochs or len(losses) - 1 - losses.index(min(losses)) >= self.patience
+        )
+
+    def arguments(self) -> TrainingArguments:
+        gpu = torch.cuda.is_available()
+        return TrainingArguments(
+            output_dir=str(self.folder),
+            num_train_epochs=self.epochs,
+            per_device_train_batch_size=max(1, self.batch_size // ranks.count()),
+            per_device_eval_batch_size=self.batch_size,
+            learning_rate=self.learning_rate,
+            weight_decay=self.weight_decay,
+            warmup_steps=0.05,
+            seed=self.seed,
+            use_cpu=not gpu,
+            bf16=gpu and torch.cuda.is_bf16_supported(including_emulation=False),
+            ddp_backend="gloo" if ranks.count() > 1 and not gpu else None,
+            ddp_find_unused_parameters=True,
+            average_tokens_across_devices=False,
+            train_sampling_strategy="group_by_length",
+            eval_strategy="epoch",
+            save_strategy="epoch",
+            logging_strategy="epoch",
+            metric_for_best_model="loss",
+            save_total_limit=2,
+            label_names=["labels"],
+            remove_unused_columns=False,
+            dataloader_pin_memory=gpu,
+            disable_tqdm=True,
+            report_to="none",
+        )
+
+    def _loss(self, outputs: Any, labels: torch.Tensor, num_items_in_batch: Any = None) -> torch.Tensor:
+        assert self.head
+        return self.head.loss(outputs.logits, labels)
+
+    def _train(self, checkpoint: Path | None) -> None:
+        metrics = None
+        if isinstance(self.head, Binary):
+            from omop_prognosis.training.metrics import compute_metrics as metrics
+        trainer = Trainer(
+            self.model,
+            self.arguments(),
+            self.collator,
+            self.training.with_format("numpy"),
+            self.validation.with_format("numpy"),
+            compute_loss_func=self._loss if self.head else None,
+            compute_metrics=metrics,
+            callbacks=[_Watcher(self)],
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+
+
+class _Watcher(TrainerCallback):
+    """It judges by the log alone, which a checkpoint restores, so a resumed job stops where an unbroken one would."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.began = self.last_line = time.monotonic()
+        self.first_step = state.global_step
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES:
+            self._say(state, f"step {state.global_step} of {state.max_steps}")
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **kwargs: Any) -> None:
+        control.should_training_stop = self.job._is_done(state.log_history)
+        auc = f", ROC-AUC {metrics['eval_roc_auc']:.3f}" if "eval_roc_auc" in metrics else ""
+        self._say(
+            state, f"epoch {state.epoch:.0f} of {self.job.epochs}, validation loss {metrics['eval_loss']:.4f}{auc}"
+        )
+
+    def _say(self, state: Any, progress: str) -> None:
+        self.last_line = time.monotonic()
+        pace = (self.last_line - self.began) / max(state.global_step - self.first_step, 1)
+        left = timedelta(seconds=round(pace * (state.max_steps - state.global_step)))
+        if state.is_world_process_zero:
+            log.info(f"  {self.job.stage}: {progress}, at most {left} left")
+
+
+def _epochs(logs: History) -> History:
+    training = {round(entry["epoch"]): entry["loss"] for entry in logs if "loss" in entry}
+    return [
+        {
+            "epoch": round(entry["epoch"]),
+            "training_loss": training[round(entry["epoch"])],
+            "validation_loss": entry["eval_loss"],
+        }
+        for entry in logs
+        if "eval_loss" in entry
+    ]
+
+
+def _last_checkpoint(folder: Path) -> tuple[Path | None, dict[str, Any]]:
+    """`Trainer` writes its state last, so a checkpoint without one was cut short."""
+    for checkpoint in sorted(folder.glob("checkpoint-*"), key=lambda path: -int(path.name.split("-")[1])):
+        try:
+            return checkpoint, json.loads((checkpoint / "trainer_state.json").read_text())
+        except (OSError, ValueError):
+            shutil.rmtree(checkpoint)
+    return None, {}

@@ -1,0 +1,105 @@
+"""People whose eGFR has stayed low."""
+
+from collections.abc import Sequence
+from datetime import date
+
+import ibis
+import pandas as pd
+from ibis import _
+from pydantic import Field
+
+from omop_prognosis import DAY, Cdm, Cohort, Samples, age_in_years, day_end, day_start, shown_roughly, start_of
+from omop_prognosis_ckd.runs import EgfrSource, days, egfr_results, first_confirmed_run
+
+_UACR_LIMIT = 30
+
+
+class _LowEgfr(Cohort):
+    threshold: float = Field(60, gt=0)
+    persistence_days: int = Field(90, ge=0)
+    egfr: EgfrSource = "either"
+    start: date | None = None
+    end: date | None = None
+    prior_observation_days: int = Field(0, ge=0)
+
+    def _runs(self, cdm: Cdm) -> ibis.Table:
+        return first_confirmed_run(days(egfr_results(cdm, self.egfr), self.threshold), self.persistence_days)
+
+    def _samples(self, cdm: Cdm, rows: ibis.Table, adults_above: float | None = None) -> Samples:
+        """`rows` has the columns of a sample and `value`, the eGFR on the index day."""
+        rows = rows.join(cdm.persons.select("person_id", "birth"), "person_id")
+        if self.prior_observation_days:
+            periods = cdm.periods.select("start", "end", observed=_.person_id)
+            holds = [
+                rows.person_id == periods.observed,
+                periods.start <= rows.index_time - self.prior_observation_days * DAY,
+            ]
+            rows = rows.left_join(periods, [*holds, periods.end >= day_start(rows.index_time)])
+        rules = {}
+        if self.start:
+            rules["before the calendar window"] = rows.index_time < start_of(self.start)
+        if self.end:
+            rules["after the calendar window"] = rows.index_time > day_end(start_of(self.end))
+        if self.prior_observation_days:
+            rules[f"under {self.prior_observation_days} days of prior observation"] = rows.observed.isnull()
+        if adults_above is not None:
+            rules["under 18"] = age_in_years(rows.birth, rows.index_time) < 18
+            rules[f"eGFR below {adults_above:g} on the index day"] = rows.value < adults_above
+        stages = ((60, "G1 or G2"), (45, "G3a"), (30, "G3b"), (15, "G4"))
+        stage = ibis.cases(*((rows.value >= least, name) for least, name in stages), else_="G5")
+        entry = f"eGFR below {self.threshold:g} for {self.persistence_days} days"
+        return Samples(rows, entry, rules, {"baseline eGFR stage": stage})
+
+    def population(self, cdm: Cdm) -> ibis.Table:
+        """A diagnosis, or lasting albuminuria, in someone with an eGFR. The core adds the cohort's own candidates."""
+        # Negated, "above the limit" is "below a threshold".
+        uacr = cdm.lab("uacr").mutate(value=-_.value, bound=-_.bound, fallback=0)
+        albuminuria = first_confirmed_run(days(uacr, -_UACR_LIMIT), self.persistence_days)
+        people = ibis.union(cdm.records("ckd", "esrd").select("person_id"), albuminuria.select("person_id"))
+        return people.semi_join(egfr_results(cdm, self.egfr), "person_id")
+
+
+class Ckd(_LowEgfr):
+    """Adults, at the end of the day on which a low eGFR is confirmed."""
+
+    least_egfr: float = Field(15, ge=0)
+    later_days: bool = False  # a sample on every later day with an eGFR too
+
+    def samples(self, cdm: Cdm) -> Samples:
+        rows = self._runs(cdm).select("person_id", day=_.confirmed, value=_.confirmed_value)
+        if self.later_days:
+            daily = days(egfr_results(cdm, self.egfr), self.threshold)
+            entries = rows.select("person_id", entry=_.day)
+            rows = daily.join(entries, ["person_id", daily.day >= entries.entry])
+        return self._samples(
+            cdm, rows.select("person_id", "value", index_time=_.day, cutoff_time=_.day), self.least_egfr
+        )
+
+
+class CkdPaper(_LowEgfr):
+    """Everyone, at the start of the first day of a run that is confirmed only later."""
+
+    egfr: EgfrSource = "reported"
+
+    @property
+    def looks_ahead(self) -> bool:
+        return True
+
+    def samples(self, cdm: Cdm) -> Samples:
+        rows = self._runs(cdm).select(
+            "person_id", value=_.onset_value, index_time=_.onset, cutoff_time=day_start(_.onset)
+        )
+        return self._samples(cdm, rows)
+
+    def caveats(self, labels: pd.DataFrame, horizons: Sequence[float]) -> list[str]:
+        cases = labels[(labels["status"] == "event") & (labels["days"] <= horizons[0])]
+        lost = (labels["status"] == "censored") & (labels["days"] <= horizons[-1])
+        return [
+            f"All {shown_roughly(len(labels))} patients are dated at a low eGFR that a clinic recognises as chronic only "
+            f"{self.persistence_days} days later, so each is known to have lived that long. `predict` refuses this cohort.",
+            f"Of {shown_roughly(len(cases))} cases by day {horizons[0]:g}, {shown_roughly(int((cases['days'] == 0).sum()))} "
+            "were already in stage 5 on day 0. Finding them is recognition, not prediction.",
+            f"{shown_roughly(int(lost.sum()))} patients who were lost to follow-up or died by day {horizons[-1]:g} are dropped "
+            f"at that horizon, {shown_roughly(int((lost & (labels['cause'] == 'death')).sum()))} of them for death. "
+            "That overstates risk and leaves an easier contrast.",
+        ]

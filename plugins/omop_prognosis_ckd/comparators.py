@@ -1,0 +1,118 @@
+"""What a nephrologist already has: the last eGFR, and the Kidney Failure Risk Equation."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import ClassVar, Literal
+
+import numpy as np
+import pandas as pd
+
+from omop_prognosis import DAY, FEMALE, LABS, MALE, Fitted, Folders, Model, Task, Timeline, Timelines, ckd_epi_2021
+
+# Tangri et al., JAMA 2011;305:1553 and 2016;315:164. Each term's centre, and its coefficient with 4 and 8 variables.
+_TERMS = {
+    "age": (7.036, -0.2201, -0.1992),
+    "male": (0.5642, 0.2467, 0.1602),
+    "egfr": (7.222, -0.5567, -0.4919),
+    "uacr": (5.137, 0.4510, 0.3364),
+    "albumin": (3.997, 0, -0.3441),
+    "phosphate": (3.916, 0, 0.2604),
+    "bicarbonate": (25.57, 0, -0.07354),
+    "calcium": (9.355, 0, -0.2228),
+}
+_SURVIVAL = {  # at 2 and 5 years
+    (4, "north-america"): (0.9750, 0.9240),
+    (4, "elsewhere"): (0.9832, 0.9365),
+    (8, "north-america"): (0.9780, 0.9301),
+    (8, "elsewhere"): (0.9827, 0.9245),
+}
+_EXTRA_LABS = ("albumin", "phosphate", "bicarbonate", "calcium")
+
+
+def _results(timeline: Timeline, name: str, bounds: bool = False) -> pd.DataFrame:
+    events = timeline.lab(name)
+    rows = pd.DataFrame(
+        {"sample": events.sample, "time": events.time, "value": events.value.astype(float), "fallback": 0}
+    )
+    return rows if bounds else rows[events.bound == 0]
+
+
+def _latest(timeline: Timeline, rows: pd.DataFrame) -> np.ndarray:
+    """The median of each sample's last day."""
+    rank = rows["time"] // DAY * 2 - rows["fallback"]
+    last = rows[rank == rank.groupby(rows["sample"]).transform("max")]
+    return last.groupby("sample")["value"].median().reindex(range(len(timeline))).to_numpy()
+
+
+def _last_egfr(timeline: Timeline, bounds: bool) -> np.ndarray:
+    rows = _results(timeline, "creatinine", bounds)
+    gender = timeline.samples["gender"].to_numpy()[rows["sample"]]
+    age = timeline.age(rows["sample"].to_numpy(), rows["time"].to_numpy())
+    rows = rows.assign(value=ckd_epi_2021(rows["value"], age, gender == FEMALE, np.where), fallback=1)
+    usable = (age >= 18) & np.isin(gender, [FEMALE, MALE]) & rows["value"].between(*LABS["egfr"].keep)
+    return _latest(timeline, pd.concat([_results(timeline, "egfr", bounds), rows[usable]], ignore_index=True))
+
+
+class _Equation(Model):
+    """Nothing is fitted, so every patient is held out."""
+
+    labs: ClassVar[tuple[str, ...]] = ("egfr", "creatinine")
+
+    @abstractmethod
+    def score(self, horizons: Sequence[float], timeline: Timeline) -> np.ndarray: ...
+
+    def fit(self, task: Task, folders: Folders) -> np.ndarray:
+        return self.load(folders, task.horizons).predict(task.timelines)
+
+    def load(self, folders: Folders, horizons: Sequence[float]) -> Fitted:
+        return _FittedEquation(self, horizons)
+
+
+class _FittedEquation(Fitted):
+    def __init__(self, equation: _Equation, horizons: Sequence[float]) -> None:
+        self.score = partial(equation.score, horizons)
+        self.inputs = frozenset(f"LAB:{name}" for name in equation.labs)
+
+    def predict(self, timelines: Timelines) -> np.ndarray:
+        return np.concatenate(list(timelines.map(self.score)))
+
+
+class LastEgfr(_Equation):
+    """Its log odds are a line in log eGFR, which calibration then fits at each horizon."""
+
+    def score(self, horizons: Sequence[float], timeline: Timeline) -> np.ndarray:
+        return np.tile(1 / (1 + (_last_egfr(timeline, bounds=True)[:, None] / 15) ** 4), len(horizons))
+
+
+class Kfre(_Equation):
+    """It scores adults of known sex who have every lab in the look-back. A bound is not a result."""
+
+    variables: ClassVar[int] = 4
+    labs: ClassVar[tuple[str, ...]] = ("egfr", "creatinine", "uacr")
+    region: Literal["north-america", "elsewhere"] = "elsewhere"
+
+    @property
+    def recalibrated(self) -> bool:
+        return False
+
+    def gives_probability(self, horizon: float) -> bool:
+        return abs(horizon - 730.5) < 1 or abs(horizon - 1826) <= 1
+
+    def score(self, horizons: Sequence[float], timeline: Timeline) -> np.ndarray:
+        gender, age = timeline.samples["gender"].to_numpy(), timeline.age()
+        uacr = _latest(timeline, _results(timeline, "uacr"))
+        terms = {
+            "age": np.where(age >= 18, age / 10, np.nan),
+            "male": np.select([gender == MALE, gender == FEMALE], [1, 0], np.nan),
+            "egfr": _last_egfr(timeline, bounds=False) / 5,
+            "uacr": np.log(np.where(uacr > 0, uacr, np.nan)),
+        } | {name: _latest(timeline, _results(timeline, name)) for name in _EXTRA_LABS if name in self.labs}
+        linear = sum(_TERMS[name][self.variables // 4] * (term - _TERMS[name][0]) for name, term in terms.items())
+        survival = np.array([_SURVIVAL[self.variables, self.region][horizon >= 1825] for horizon in horizons])
+        return -np.expm1(np.exp(linear)[:, None] * np.log(survival))
+
+
+class Kfre8(Kfre):
+    variables: ClassVar[int] = 8
+    labs: ClassVar[tuple[str, ...]] = (*Kfre.labs, *_EXTRA_LABS)

@@ -1,0 +1,46 @@
+"""A day's eGFR, and runs of days on the wrong side of a threshold."""
+
+from typing import Literal
+
+import ibis
+from ibis import _
+
+from omop_prognosis import DAY, Cdm, day_end
+
+EgfrSource = Literal["reported", "recomputed", "either"]
+_JUST_BELOW = 1e-6
+
+
+def egfr_results(cdm: Cdm, source: EgfrSource) -> ibis.Table:
+    """person_id, time, value, bound, and `fallback`: 1 for a value that counts only on a day with no other."""
+    parts = [] if source == "recomputed" else [cdm.lab("egfr").mutate(fallback=0)]
+    parts += [] if source == "reported" else [cdm.egfr_from_creatinine().mutate(fallback=1)]
+    return ibis.union(*parts)
+
+
+def days(results: ibis.Table, threshold: float | ibis.Column, key: str = "person_id") -> ibis.Table:
+    """`key`, day, value (the day's median) and `below`. A bound counts only where it settles which side it is on."""
+    rows = results.mutate(threshold=threshold)
+    settles = ibis.cases(
+        (rows.bound == -2, rows.value <= rows.threshold),
+        (rows.bound == -1, rows.value < rows.threshold),
+        (rows.bound > 0, rows.value >= rows.threshold),
+        else_=True,
+    )
+    rows = rows.filter(settles).mutate(
+        day=day_end(_.time), value=(_.bound == -2).ifelse(_.value - _JUST_BELOW, _.value)
+    )
+    medians = rows.group_by(key, "day", "fallback").aggregate(value=_.value.median(), threshold=_.threshold.min())
+    medians = medians.filter(_.fallback == _.fallback.min().over(group_by=[key, "day"]))
+    return medians.select(key, "day", "value", below=_.value < _.threshold)
+
+
+def first_confirmed_run(daily: ibis.Table, persistence: int, key: str = "person_id") -> ibis.Table:
+    """`key`, onset, confirmed, and the values on those two days, of the first run below that lasts `persistence` days."""
+    so_far = ibis.cumulative_window(group_by=key, order_by="day")
+    rows = daily.mutate(run=_.below.ifelse(0, 1).sum().over(so_far)).filter(_.below)
+    run = ibis.cumulative_window(group_by=[key, "run"], order_by="day")
+    rows = rows.mutate(onset=_.day.min().over(run), onset_value=_.value.first().over(run))
+    rows = rows.filter(_.day >= _.onset + persistence * DAY)
+    rows = rows.filter(_.day == _.day.min().over(group_by=key))
+    return rows.select(key, "onset", "onset_value", confirmed=_.day, confirmed_value=_.value)

@@ -1,0 +1,154 @@
+"""A person's first inpatient stay with a positive test, and how it ends."""
+
+from collections.abc import Sequence
+from datetime import date
+from typing import ClassVar, Literal
+
+import ibis
+import pandas as pd
+from ibis import _
+from pydantic import Field
+
+from omop_prognosis import (
+    HOUR,
+    NEVER,
+    Cdm,
+    Cohort,
+    Domain,
+    Ending,
+    Outcome,
+    Samples,
+    UserError,
+    age_in_years,
+    day_end,
+    day_start,
+    has_time_of_day,
+    shown_roughly,
+    start_of,
+)
+
+_TEST_WINDOW = 48 * HOUR
+_POSITIVE_WORDS = ["positive", "detected", "present", "reactive", "pos"]
+_KIDNEY_FAILURE = (
+    "esrd",
+    "dialysis_chronic_procedure",
+    "dialysis_chronic_condition",
+    "dialysis_chronic_observation",
+    "kidney_transplant_procedure",
+    "kidney_transplant_status",
+)
+
+
+def stays(cdm: Cdm) -> ibis.Table:
+    """person_id, admission and discharge. Inpatient visits that touch or overlap are one stay."""
+    visits = cdm.visits.filter(_.kind == "inpatient").group_by("person_id", "time").aggregate(end=_.end.max())
+    earlier = ibis.window(group_by="person_id", order_by="time", rows=(None, -1))
+    # A start with a date alone stands at its day's end, but the visit may have begun at any time of that day.
+    could_start = has_time_of_day(_.time).ifelse(_.time, day_start(_.time))
+    visits = visits.mutate(is_new=(could_start <= _.end.max().over(earlier)).ifelse(0, 1))
+    visits = visits.mutate(stay=_.is_new.sum().over(ibis.cumulative_window(group_by="person_id", order_by="time")))
+    return visits.group_by("person_id", "stay").aggregate(admission=_.time.min(), discharge=_.end.max()).drop("stay")
+
+
+def _flagged(rows: ibis.Table, name: str, records: ibis.Table, condition: ibis.Deferred) -> ibis.Table:
+    """`rows`, one a person, with a column that says whether any of the person's `records` meets the condition."""
+    found = rows.join(records.select("person_id", "known"), "person_id").filter(condition)
+    found = found.select(having=_.person_id).distinct()
+    return rows.left_join(found, rows.person_id == found.having).mutate(**{name: _.having.notnull()}).drop("having")
+
+
+class Covid(Cohort):
+    """Adults, `hours` after admission, with a positive nucleic-acid test from 48 hours before admission until then."""
+
+    hours: int = Field(12, ge=1, le=24)
+    start: date | None = None
+    end: date | None = None
+
+    as_in_the_paper: ClassVar[bool] = False
+
+    @property
+    def looks_ahead(self) -> bool:
+        return self.as_in_the_paper
+
+    def _first_stays(self, cdm: Cdm) -> ibis.Table:
+        tests = cdm.measurements("sars_cov_2_naat")
+        coded = cdm.matches(tests.value_as_concept_id, "result_positive")
+        # Whole strings, because "not detected" contains "detected".
+        written = (tests.value_as_concept_id.fill_null(0) == 0) & tests.text.strip().lower().isin(_POSITIVE_WORDS)
+        tests = tests.filter(coded | written).select("person_id", "time")
+        latest = _TEST_WINDOW if self.as_in_the_paper else self.hours * HOUR
+        rows = (
+            stays(cdm).join(tests, "person_id").filter(_.time.between(_.admission - _TEST_WINDOW, _.admission + latest))
+        )
+        rows = rows.group_by("person_id").aggregate(index_time=_.admission.min())
+        return rows.mutate(cutoff_time=_.index_time + self.hours * HOUR)
+
+    def samples(self, cdm: Cdm) -> Samples:
+        for domain, what in ((Domain.LAB, "labs"), (Domain.VISIT, "visits")):
+            if not cdm.has_times(domain):
+                raise UserError(
+                    f"Most {what} in this CDM have no time of day, or there are none, so there is no telling what was known "
+                    f"{self.hours} hours after admission. This study needs measurement_datetime and visit_start_datetime."
+                )
+        early = _.known.between(_.index_time, _.cutoff_time)
+        rows = self._first_stays(cdm).join(cdm.persons.select("person_id", "birth"), "person_id")
+        rows = _flagged(rows, "failure", cdm.records(*_KIDNEY_FAILURE), _.known < _.index_time)
+        rows = _flagged(rows, "dialysis", cdm.records("dialysis_procedure"), early)
+        rows = _flagged(rows, "icu", cdm.records("visit_icu", domains=(Domain.WARD, Domain.VISIT)), early)
+        rules = {}
+        if self.start:
+            rules["before the calendar window"] = rows.index_time < start_of(self.start)
+        if self.end:
+            rules["after the calendar window"] = rows.index_time > day_end(start_of(self.end))
+        rules |= {
+            "under 18": age_in_years(rows.birth, rows.index_time) < 18,
+            "ESRD, chronic dialysis or a transplant before admission": rows.failure,
+            f"dialysis in the first {self.hours} hours": rows.dialysis,
+        }
+        groups = {f"ICU in the first {self.hours} hours": rows.icu.ifelse("yes", "no")}
+        return Samples(rows, "Admitted with a positive SARS-CoV-2 test", rules, groups)
+
+
+class CovidPaper(Covid):
+    """The test may come up to 48 hours after admission, and those already dead or discharged are kept."""
+
+    as_in_the_paper: ClassVar[bool] = True
+
+    def caveats(self, labels: pd.DataFrame, horizons: Sequence[float]) -> list[str]:
+        over = labels[labels["days"] <= self.hours / 24]
+        lost = (labels["status"] == "censored") & (labels["days"] <= horizons[-1])
+        return [
+            f"{shown_roughly(int((over['status'] == 'event').sum()))} patients had died and "
+            f"{shown_roughly(int((over['status'] == 'competing').sum()))} had gone home by hour {self.hours}, when the "
+            "prediction is made. The protocol keeps them, although their outcome was known.",
+            f"A test up to 48 hours after admission counts, so some of the {shown_roughly(len(labels))} patients were not yet "
+            "known to have COVID-19. `predict` refuses this cohort.",
+            f"Patients with many missing features are dropped (see the flow chart), as are {shown_roughly(int(lost.sum()))} "
+            "whose observation ended in hospital. A clinic cannot drop either.",
+            "This run departs from the paper in three ways: percentile intervals replace its normal ones, which are far too "
+            "narrow; paired differences replace its ANOVA; and its calendar window is a setting.",
+        ]
+
+
+class DialysisOrDeath(Outcome):
+    """During the stay that holds the index. Discharge alive competes."""
+
+    @property
+    def death_is(self) -> Literal["event"]:
+        return "event"
+
+    def endings(self, cdm: Cdm, samples: ibis.Table) -> dict[str, Ending]:
+        rows = samples.join(stays(cdm), "person_id").filter(_.index_time.between(_.admission, _.discharge))
+        rows = rows.join(cdm.persons.select("person_id", "death"), "person_id")
+
+        def during_the_stay(records: ibis.Table, time: ibis.Deferred) -> ibis.Table:
+            """A record with a date alone, on the day of discharge, is at discharge."""
+            records = records.mutate(time=(time == day_end(_.discharge)).ifelse(_.discharge, time))
+            return records.filter(_.time >= _.index_time).select("sample", "time")
+
+        sessions = cdm.records("dialysis_procedure").select("person_id", "known")
+        return {
+            "dialysis": Ending(during_the_stay(rows.join(sessions, "person_id"), _.known)),
+            "death": Ending(during_the_stay(rows, _.death)),
+            "discharge": Ending(rows.filter(_.discharge < NEVER).select("sample", time=_.discharge), "competing"),
+        }

@@ -1,0 +1,13 @@
+"""ProQ-BERT: BERT over health records with lab-quantile tokens, in the paper's form and in ours."""
+
+from omop_prognosis import hookimpl
+
+
+@hookimpl
+def register_tokenizers() -> dict[str, str]:
+    return {"proq": f"{__name__}.paper_tokens:Proq", "proq-series": f"{__name__}.series_tokens:ProqSeries"}
+
+
+@hookimpl
+def register_models() -> dict[str, str]:
+    return {"proq-bert": f"{__name__}.models:ProqBert", "proq-bert-paper": f"{__name__}.models:ProqBertPaper"}

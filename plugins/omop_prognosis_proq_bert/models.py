@@ -1,0 +1,94 @@
+"""ProQ-BERT as model plugins."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from transformers import BertConfig, BertForSequenceClassification
+
+from omop_prognosis import Task, Timelines, UserError
+from omop_prognosis.training import EventTokenizer, PaddingCollator, SequenceModel, Size
+from omop_prognosis_proq_bert.networks import (
+    MaskedPositionBert,
+    ProqBertConfig,
+    ProqBertForMaskedLM,
+    ProqBertForSequenceClassification,
+)
+from omop_prognosis_proq_bert.series_tokens import CHANNELS
+
+_PAPER = Size(layers=6, heads=6, hidden=768, pretrain_epochs=64, epochs=64, learning_rate=1e-4, patience=5)
+
+
+class ProqBertPaper(SequenceModel):
+    """Exactly the paper's model, saved as stock `transformers` classes."""
+
+    sizes: ClassVar = {
+        "paper": _PAPER,
+        "laptop": Size(2, 2, 64, pretrain_epochs=3, epochs=6, learning_rate=1e-3, patience=2),
+    }
+    default_tokenizer: ClassVar = "proq"
+    pretrainer: ClassVar = MaskedPositionBert
+    classifier: ClassVar = BertForSequenceClassification
+
+    size: Literal["laptop", "paper"] = "paper"
+    per_horizon: bool = True
+
+    def config(self, tokenizer: EventTokenizer, **shared: Any) -> BertConfig:
+        if not tokenizer.state.get("max_length"):
+            raise UserError("proq-bert-paper has position embeddings, so its tokenizer needs a `max_length`.")
+        return BertConfig(
+            intermediate_size=4 * shared["hidden_size"],
+            max_position_embeddings=tokenizer.state["max_length"],
+            # On a CPU, dropout on attention costs more than the attention itself.
+            attention_probs_dropout_prob=0.1 if self.size == "paper" else 0.0,
+            **shared,
+        )
+
+
+@dataclass
+class ValueMaskingCollator(PaddingCollator):
+    """Hides a lab's numbers and asks for its quantile token; of any other series, hides the code and asks for that."""
+
+    mask_id: int
+    first_code_id: int
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+        batch = super().__call__(rows)
+        ids, quantiles = batch["input_ids"], batch["quantile_ids"]
+        chosen, is_lab = (torch.rand(ids.shape) < 0.15) & (ids >= self.first_code_id), quantiles > 0
+        return batch | {
+            "labels": torch.where(chosen, torch.where(is_lab, quantiles, ids), -100),
+            "input_ids": ids.masked_fill(chosen & ~is_lab, self.mask_id),
+            "quantile_ids": quantiles.masked_fill(chosen & is_lab, self.mask_id),
+            "values": batch["values"].masked_fill(chosen[..., None], 0),
+        }
+
+
+class ProqBert(SequenceModel):
+    """One position for each code's series, and one model of hazards for all horizons."""
+
+    sizes: ClassVar = {
+        "paper": _PAPER,
+        "laptop": Size(2, 4, 64, pretrain_epochs=5, epochs=12, learning_rate=1e-3, batch_size=64, patience=4),
+    }
+    default_tokenizer: ClassVar = "proq-series"
+    pretrainer: ClassVar = ProqBertForMaskedLM
+    classifier: ClassVar = ProqBertForSequenceClassification
+    weight_decay: ClassVar = 0.01
+
+    def config(self, tokenizer: EventTokenizer, **shared: Any) -> ProqBertConfig:
+        return ProqBertConfig(
+            channels=len(CHANNELS),
+            intermediate_size=2 * shared["hidden_size"],
+            attention_probs_dropout_prob=0.0,
+            **shared,
+        )
+
+    def corpus(self, task: Task) -> Timelines:
+        return task.timelines.take(~task.validation).within(max(task.study.design.lookbacks))
+
+    def masking_collator(self, tokenizer: EventTokenizer) -> Callable[..., Any]:
+        return ValueMaskingCollator(
+            tokenizer.ids["[MASK]"], min(tokenizer.code_ids.values(), default=len(tokenizer.tokens))
+        )

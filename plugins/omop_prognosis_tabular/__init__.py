@@ -1,0 +1,20 @@
+"""Trees and regressions on any feature set, a general feature set, and an ensemble of a study's models."""
+
+from omop_prognosis import hookimpl
+
+
+@hookimpl
+def register_feature_sets() -> dict[str, str]:
+    return {"general": f"{__name__}.features:GeneralFeatures"}
+
+
+@hookimpl
+def register_models() -> dict[str, str]:
+    return {
+        "xgboost": f"{__name__}.model:Xgboost",
+        "xgboost-imputed": f"{__name__}.model:XgboostImputed",
+        "random-forest": f"{__name__}.model:RandomForest",
+        "lasso": f"{__name__}.model:Lasso",
+        "logistic": f"{__name__}.model:Logistic",
+        "ensemble": f"{__name__}.ensemble:Ensemble",
+    }
