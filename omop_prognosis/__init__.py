@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from omop_prognosis.clock import day_start as day_start
     from omop_prognosis.clock import has_time_of_day as has_time_of_day
     from omop_prognosis.clock import start_of as start_of
+    from omop_prognosis.concept_sets import ConceptSet as ConceptSet
     from omop_prognosis.errors import UserError as UserError
     from omop_prognosis.evaluation.censoring import Labels as Labels
     from omop_prognosis.evaluation.estimators import log_odds as log_odds

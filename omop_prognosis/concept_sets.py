@@ -26,14 +26,18 @@ class ConceptSet(Options):
         if isinstance(given, list):
             return {"ids": given}
         if isinstance(given, dict) and set(given) == {"atlas"}:
-            return _from_atlas(Path(given["atlas"]))
+            return _from_atlas(read_text(Path(given["atlas"])), given["atlas"])
         return given
+
+    @classmethod
+    def from_atlas(cls, text: str, where: str) -> "ConceptSet":
+        return cls.model_validate(_from_atlas(text, where))
 
     def spelt_out(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)
 
 
-def _from_atlas(path: Path) -> dict[str, Any]:
+def _from_atlas(text: str, where: str) -> dict[str, Any]:
     def folded(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         return {key.lower().replace("_", ""): value for key, value in pairs}
 
@@ -45,13 +49,13 @@ def _from_atlas(path: Path) -> dict[str, Any]:
         }
 
     try:
-        document = json.loads(read_text(path), object_pairs_hook=folded)
+        document = json.loads(text, object_pairs_hook=folded)
         items = document.get("expression", document)["items"]
         included = members([item for item in items if not item.get("isexcluded")])
         return {**included, "exclude": members([item for item in items if item.get("isexcluded")])}
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(
-            f"{path} is not an ATLAS concept set: expected JSON with `items[].concept.CONCEPT_ID`."
+            f"{where} is not an ATLAS concept set: expected JSON with `items[].concept.CONCEPT_ID`."
         ) from None
 
 
@@ -62,10 +66,10 @@ def built_in() -> dict[str, ConceptSet]:
 
 
 def anchor_files(settings: Any, folder: Path) -> Any:
-    """Make every `atlas` path in a settings file relative to that file, not to the working directory."""
+    """Make every `atlas` or `file` path in a settings file relative to that file, not to the working directory."""
     if not isinstance(settings, dict):
         return settings
     return {
-        key: str(folder / value) if key == "atlas" and isinstance(value, str) else anchor_files(value, folder)
+        key: str(folder / value) if key in ("atlas", "file") and isinstance(value, str) else anchor_files(value, folder)
         for key, value in settings.items()
     }

@@ -139,11 +139,12 @@ def load_study(
     if isinstance(study, Study):
         registry, study = registry or study.registry, study.design.spelt_out()
     registry = registry or Registry()
-    settings = _settings(study, registry, Path(), depth=0)
+    settings = _merge({"features": Design.model_fields["features"].default}, _settings(study, registry, Path(), depth=0))
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
         for part in reversed(key.split(".")):
             value = {part: value}
         settings = _merge(settings, value)
+    require_format(settings.get("format", FORMAT), FORMAT, "The study")
     design = Design.parse(settings, "the study")
     for name in set(design.options) - set(design.models):
         if "use" not in design.options[name]:
@@ -161,7 +162,6 @@ def _settings(study: str | Path | Mapping[str, Any], registry: Registry, folder:
     ):
         folder = path.parent
         settings = {"name": path.stem, **anchor_files(read_toml(path), folder)}
-        require_format(settings.get("format", FORMAT), FORMAT, path)
     else:
         settings = {"name": study, **registry.load("study", str(study))}
     if "extends" not in settings:

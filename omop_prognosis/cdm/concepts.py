@@ -1,10 +1,8 @@
 """Expands concept sets against one CDM's vocabulary."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 
 import ibis
-import pandas as pd
 import pyarrow as pa
 
 from omop_prognosis.cdm.engine import Engine
@@ -26,6 +24,7 @@ class Concepts:
         for name in sorted((set(engine.site.concept_sets) | set(engine.site.local_codes)) - set(sets)):
             note(f"The site file names the concept set '{name}', which this study does not have. Is it misspelt?")
         self.sets = {**sets, **engine.site.concept_sets}
+        self._hierarchy: dict[int, list[int]] = {}
         self.used: dict[str, frozenset[int]] = {}
 
     def ids(self, *names: str) -> list[int]:
@@ -35,10 +34,10 @@ class Concepts:
                 raise UserError(f"No concept set is named '{name}'. Define it under [concept_sets] in the study.")
             if name not in self.used:
                 local = self._engine.site.local_codes.get(name, ())
-                self.used[name] = frozenset(self._expand(self.sets[name]).union(local) - {0})
+                self.used[name] = frozenset(self.expand(self.sets[name]).union(local) - {0})
         return sorted(set().union(*(self.used[name] for name in names)))
 
-    def _expand(self, members: ConceptSet) -> set[int]:
+    def expand(self, members: ConceptSet) -> set[int]:
         found = {*members.ids, *members.with_descendants, *self._descendants_of(members.with_descendants)}
         if members.with_mapped:
             links = self._table("concept_relationship")
@@ -51,22 +50,23 @@ class Concepts:
                 links.invalid_reason.fill_null("") == "",
             )
             found.update(self._engine.fetch(links.select("concept_id_1"))["concept_id_1"].to_pylist())
-        return found - self._expand(members.exclude) if members.exclude else found
+        return found - self.expand(members.exclude) if members.exclude else found
 
     def _descendants_of(self, roots: Iterable[int]) -> list[int]:
-        return [int(member) for root in roots for member in self._hierarchy.get(root, ())]
+        if wanted := set(roots) - set(self._hierarchy):
+            # One scan serves every named set.
+            parts = [part for members in self.sets.values() for part in (members, members.exclude) if part]
+            self._read_hierarchy(wanted.union(*(part.with_descendants for part in parts)) - set(self._hierarchy))
+        return [member for root in roots for member in self._hierarchy[root]]
 
-    @cached_property
-    def _hierarchy(self) -> dict[int, pd.Series]:
-        """One scan serves every set."""
+    def _read_hierarchy(self, roots: set[int]) -> None:
+        self._hierarchy |= {root: [] for root in roots}
         table = self._table("concept_ancestor")
         if table is None:
             self._note("There is no concept_ancestor table, so concept sets match their listed ids and no descendants.")
-            return {}
-        parts = [part for members in self.sets.values() for part in (members, members.exclude) if part]
-        roots = {root for part in parts for root in part.with_descendants}
+            return
         pairs = self._engine.fetch(table.drop_null().filter(lambda t: self.among(t.ancestor_concept_id, roots)))
-        return dict(iter(pairs.to_pandas().groupby("ancestor_concept_id").descendant_concept_id))
+        self._hierarchy |= pairs.to_pandas().groupby("ancestor_concept_id")["descendant_concept_id"].agg(list).to_dict()
 
     def among(self, column: ibis.Column, ids: Iterable[int]) -> ibis.Column:
         listed = sorted(ids)

@@ -69,7 +69,7 @@ class Engine(ABC):
 
     def locate(self, name: str) -> tuple[str | None, str]:
         """The schema that holds a table, and the table's name there."""
-        site = self.site
+        site, name = self.site, name.removesuffix(schema.AS_GIVEN)
         if name == "cohort":
             return site.results_schema or site.cdm_schema, site.cohort_table.lower()
         return (site.vocabulary_schema if name in schema.VOCABULARY_TABLES else None) or site.cdm_schema, name
@@ -77,7 +77,7 @@ class Engine(ABC):
 
 def column_types(name: str) -> dict[str, str]:
     types = {column: _TYPES.get(kind, "int64") for column, kind in schema.columns(name).items()}
-    return types | {"value_text": "string"} if name == "measurement" else types
+    return types | {"value_text": "string"} if "value_as_number" in types else types
 
 
 def quoted(text: object) -> str:
@@ -100,6 +100,7 @@ class ServerEngine(Engine):
     """An engine whose tables are typed by casts in its own SQL."""
 
     text_type: str
+    real_type: str
 
     @abstractmethod
     def _seconds(self, column: str, zoned: bool) -> str: ...
@@ -114,7 +115,8 @@ class ServerEngine(Engine):
             if kind is Kind.TEXT:
                 selected[column] = text
             elif kind is Kind.NUMBER:
-                selected |= {"value_text": text} if held == "text" else {column: f"CAST({raw} AS DOUBLE PRECISION)"}
+                is_text = held == "text" and column == "value_as_number"
+                selected |= {"value_text": text} if is_text else {column: f"CAST({value} AS {self.real_type})"}
             elif kind in (Kind.DATE, Kind.DATETIME):
                 date_alone = {"date": str(DAY - 1), "text": f"CASE WHEN length({text}) <= 10 THEN {DAY - 1} ELSE 0 END"}
                 selected[column] = f"{self._seconds(value, held == 'zoned')} + {date_alone.get(held, '0')}"

@@ -37,7 +37,7 @@ _CONNECTION_FAULTS = (
 
 class Postgres(ServerEngine):
     errors = (psycopg.Error,)
-    text_type = "TEXT"
+    text_type, real_type = "TEXT", "DOUBLE PRECISION"
 
     def __init__(self, url: str, site: Site) -> None:
         super().__init__(site)

@@ -68,11 +68,41 @@ _OPTIONAL = dict.fromkeys(EVENT_TABLES, "visit_occurrence_id") | {
 }
 TABLES = tuple(_REQUIRED)
 
+# OHDSI's cohort engine reads tables as the CDM defines them. Each is listed, as NAME + AS_GIVEN, by its start date.
+AS_GIVEN = "_as_given"
+_LINKS = "provider_id care_site_id visit_occurrence_id visit_detail_id"
+_VALUES = "value_as_number value_as_concept_id unit_concept_id"
+_AS_GIVEN = {
+    "person": "year_of_birth gender_concept_id race_concept_id ethnicity_concept_id",
+    "death": "death_date cause_concept_id cause_source_concept_id death_type_concept_id",
+    "condition_occurrence": "condition_start_date condition_end_date condition_status_concept_id",
+    "drug_exposure": "drug_exposure_start_date drug_exposure_end_date days_supply refills quantity route_concept_id",
+    "procedure_occurrence": "procedure_date quantity modifier_concept_id",
+    "measurement": f"measurement_date {_VALUES} operator_concept_id range_low range_high",
+    "observation": f"observation_date {_VALUES} qualifier_concept_id",
+    "device_exposure": "device_exposure_start_date device_exposure_end_date quantity",
+    "visit_occurrence": "visit_start_date visit_end_date",
+    "visit_detail": "visit_detail_start_date visit_detail_end_date",
+    "condition_era": "condition_era_start_date condition_era_end_date condition_concept_id condition_occurrence_count",
+    "drug_era": "drug_era_start_date drug_era_end_date drug_concept_id drug_exposure_count gap_days",
+}
+for _name, _listed in _AS_GIVEN.items():
+    _REQUIRED[_name + AS_GIVEN] = f"person_id {_listed.split()[0]}"
+    _OPTIONAL[_name + AS_GIVEN] = f"{_listed} {_name}_id"
+    if _name in EVENT_TABLES:
+        _stem = EVENT_TABLES[_name].concept.removesuffix("concept_id")
+        _OPTIONAL[_name + AS_GIVEN] += f" {_LINKS} {_stem}concept_id {_stem}source_concept_id {_stem}type_concept_id"
+
+
+def is_read(table: str) -> bool:
+    return table in _REQUIRED
+
 
 def _kind(column: str) -> Kind:
     if column.endswith(("_source_value", "_name", "_time", "_reason")) or column == "relationship_id":
         return Kind.TEXT
-    by_name = {"visit_occurrence_id": Kind.KEY, "value_as_number": Kind.NUMBER}
+    by_name = dict.fromkeys(("value_as_number", "quantity", "range_low", "range_high", "days_supply"), Kind.NUMBER)
+    by_name |= dict.fromkeys(("visit_occurrence_id", "visit_detail_id"), Kind.KEY)
     by_ending = {"date": Kind.DATE, "datetime": Kind.DATETIME}
     return by_name.get(column) or by_ending.get(column.rsplit("_", 1)[-1], Kind.INTEGER)
 

@@ -36,7 +36,7 @@ _TYPES = {
 
 class Spark(ServerEngine):
     errors = (PySparkException, Py4JError)
-    text_type = "STRING"
+    text_type, real_type = "STRING", "DOUBLE"
     distributed = True
 
     def __init__(self, url: str, site: Site) -> None:

@@ -65,7 +65,7 @@ class Typist:
             query = f"FROM {self.staged}"
             typed = {column: self._finished(column, kinds[column]) if column in texts else column for column in held}
             if "value_as_number" in texts:
-                typed["value_text"] = f"CASE WHEN value_as_number_usual IS NULL THEN {self.number_text} END"
+                typed["value_text"] = self._number_text("value_as_number")
         listing = ", ".join(f"{sql} AS {column}" for column, sql in typed.items())
         self.database.execute(f"CREATE TEMP VIEW {view} AS SELECT {listing} FROM ({query})")
 
@@ -80,7 +80,6 @@ class Typist:
     def _finished(self, column: str, kind: Kind) -> str:
         odd, usual = f"{column}_odd", f"{column}_usual"
         if kind is Kind.NUMBER:
-            self.number_text = self._number_text(column)
             return usual
         if self._first(column) is None:
             return usual

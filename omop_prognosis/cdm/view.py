@@ -13,7 +13,7 @@ from ibis import _
 
 from omop_prognosis.cdm.engine import connect
 from omop_prognosis.cdm.measurements import LAB_NUMBERS, Converter, with_results
-from omop_prognosis.cdm.schema import EVENT_TABLES, Domain
+from omop_prognosis.cdm.schema import AS_GIVEN, EVENT_TABLES, Domain, is_read
 from omop_prognosis.cdm.tables import NO_TIME, Tables, first_problem, sound
 from omop_prognosis.clock import DAY, NEVER, YEAR, day_end, day_start, start_of
 from omop_prognosis.concept_sets import ConceptSet, built_in
@@ -67,6 +67,10 @@ class Cdm:
     def upload(self, frame: pd.DataFrame) -> ibis.Table:
         """A local table of numbers, for use in queries."""
         return self.engine.upload(pa.Table.from_pandas(frame, preserve_index=False))
+
+    def keep(self, query: ibis.Table) -> ibis.Table:
+        """Work a result out once, for several queries to use, where the engine can."""
+        return self.engine.keep(query)
 
     def matches(self, column: ibis.Column, *concept_sets: str) -> ibis.Column:
         return self.concepts.among(column, self.concepts.ids(*concept_sets))
@@ -188,6 +192,19 @@ class Cdm:
             )
         rows = sound(self.checked("cohort")).filter(_.cohort == self.site.cohort_ids.get(definition_id, definition_id))
         return rows.select("person_id", "time").distinct()
+
+    def as_given(self, name: str) -> ibis.Table:
+        """A table under the CDM's own column names, for OHDSI's cohort engine. Units are as given, and times are seconds."""
+        if not is_read(name + AS_GIVEN):
+            raise UserError(f"The table `{name}` is not read. Generate this cohort in ATLAS, and use `cohort-table`.")
+        rows = self.tables.find(name + AS_GIVEN)
+        if rows is None:
+            raise UserError(f"The cohort definition needs the table `{name}`, which this CDM lacks.")
+        start = next((rows[column] for column in rows.columns if column.endswith("_date")), None)
+        people = self.persons
+        return rows.semi_join(
+            people, [rows.person_id == people.person_id, *([] if start is None else [start <= people.until])]
+        )
 
     @cached_property
     def periods(self) -> ibis.Table:

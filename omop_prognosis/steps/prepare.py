@@ -192,7 +192,7 @@ class Prepared:
 
 def announce_rows(cdm: Cdm) -> pd.DataFrame:
     """Say what was dropped from the tables that were read."""
-    read = [name for name in cdm.tables.opened if name not in schema.VOCABULARY_TABLES]
+    read = [name for name in cdm.tables.opened if name in schema.TABLES and name not in schema.VOCABULARY_TABLES]
     rows: list[tuple[str, str, Any]] = []
     for name, counts in audit.row_counts(cdm, read).items():
         rows.append((name, "kept", counts["kept"]))

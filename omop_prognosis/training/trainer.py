@@ -118,6 +118,9 @@ class _Watcher(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.began = self.last_line = time.monotonic()
         self.first_step = state.global_step
+        if state.is_world_process_zero:
+            processes = f" on {args.world_size} processes" if args.world_size > 1 else ""
+            log.info(f"  {self.job.stage}: {len(self.job.training):,} sequences, {args.device.type}{processes}")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES:

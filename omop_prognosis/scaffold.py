@@ -1,0 +1,38 @@
+"""`new-plugin`: writes an installable cohort plugin."""
+
+import re
+from pathlib import Path
+from string import Template
+
+from omop_prognosis.errors import UserError
+from omop_prognosis.registry import Registry
+
+_TEMPLATES = Path(__file__).with_name("plugin_template")
+
+
+def write_plugin(name: str, out: Path | None = None) -> Path:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*", name):
+        raise UserError(
+            f"A plugin's name is letters and digits, with - or _ between words, such as heart-failure; got '{name}'."
+        )
+    registry = Registry()
+    if name in registry.names("cohort") + registry.names("study"):
+        raise UserError(f"A cohort or study is already named '{name}'. Choose another name.")
+    folder, words = out or Path(name), re.split("[-_]", name.lower())
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UserError(f"{folder} already holds something. Choose another name or --out.")
+    module = "_".join(["omop_prognosis", *words, "plugin"])
+    names = {
+        "name": name,
+        "module": module,
+        "package": module.replace("_", "-"),
+        "cohort": "".join(words).title() + "Cohort",
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for template, target in {
+        "pyproject": "pyproject.toml",
+        "module": f"{module}.py",
+        "test": f"test_{module}.py",
+    }.items():
+        (folder / target).write_text(Template((_TEMPLATES / f"{template}.txt").read_text()).substitute(names))
+    return folder

@@ -1,0 +1,81 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import omop_prognosis as op
+
+os.environ["HF_HUB_DISABLE_XET"] = "1"
+os.environ["HF_ENDPOINT"] = "http://127.0.0.1:9"  # so that a mistake reaches no real hub
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+TINY_BERT = {"size": "laptop", "layers": 1, "heads": 2, "hidden": 16, "pretrain_epochs": 1, "epochs": 1}
+QUICK = {
+    "horizons": [730, 1460],
+    "resamples": 50,
+    "features.max_codes": 20,
+    "features.max_labs": 12,
+    "options.proq-bert": TINY_BERT | {"epochs": 3, "learning_rate": 0.01},
+    "options.proq-bert-paper": TINY_BERT | {"tokenizer": {"max_length": 48}},
+    "options.cehr-bert": TINY_BERT | {"tokenizer": {"max_length": 32}},
+}
+
+
+def shared(path):
+    if not (SHARED / path).exists():
+        pytest.skip("the outside data are not here")
+    return SHARED / path
+
+
+def command(*arguments, fails=False, env=None, **options):
+    """Runs the real command line."""
+    done = subprocess.run(
+        [sys.executable, "-m", "omop_prognosis", *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | {key: str(value) for key, value in (env or {}).items()},
+        **options,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert bool(done.returncode) == fails, done.stderr
+    return done
+
+
+def rewrite(source, target, change):
+    """Copies a Parquet CDM, passing each table through `change(name, frame)`."""
+    import pandas as pd
+
+    target.mkdir(parents=True)
+    for path in source.glob("*.parquet"):
+        change(path.stem, pd.read_parquet(path, dtype_backend="pyarrow")).to_parquet(target / path.name, index=False)
+    return target
+
+
+@pytest.fixture(scope="session")
+def hospital(tmp_path_factory):
+    return op.simulate(1500, tmp_path_factory.mktemp("hospital"))
+
+
+@pytest.fixture(scope="session")
+def every_model(hospital, tmp_path_factory):
+    """One run of every registered model."""
+    study = op.load_study("ckd", QUICK | {"models": op.Registry().names("model"), "split.test": 0.35})
+    return op.run(study, hospital, tmp_path_factory.mktemp("every_model"))
+
+
+@pytest.fixture(scope="session")
+def covid_run(hospital, tmp_path_factory):
+    study = op.load_study(
+        "covid", {"models": ["xgboost", "lasso"], "resamples": 50, "split.folds": 2, "split.development": [1, 2]}
+    )
+    return op.run(study, hospital, tmp_path_factory.mktemp("covid_run"))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

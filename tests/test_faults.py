@@ -1,0 +1,145 @@
+import logging
+import os
+import resource
+import signal
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+import omop_prognosis as op
+from conftest import QUICK, command, free_port, rewrite
+
+MODELS = ["lasso", "proq-bert-paper"]
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    path = tmp_path_factory.mktemp("study") / "study.toml"
+    path.write_text(op.load_study("ckd", QUICK | {"models": MODELS, "options.proq-bert-paper.epochs": 3}).to_toml())
+    return path
+
+
+@pytest.fixture(scope="module")
+def unbroken(study, hospital, tmp_path_factory):
+    """With sockets blocked, and an empty home and temporary folder."""
+    root = tmp_path_factory.mktemp("unbroken")
+    for name in ("home", "tmp", "cwd", "guard"):
+        (root / name).mkdir()
+    (root / "guard/sitecustomize.py").write_text(
+        "import os, sys\n"
+        "def guard(event, arguments):\n"
+        "    if event in ('socket.connect', 'socket.getaddrinfo', 'socket.gethostbyname', 'socket.sendto'):\n"
+        "        os._exit(99)\n"
+        "sys.addaudithook(guard)\n"
+    )
+    env = {
+        "HOME": root / "home",
+        "XDG_CACHE_HOME": root / "home/cache",
+        "TMPDIR": root / "tmp",
+        "PYTHONPATH": root / "guard",
+    }
+    command("run", study, "--cdm", hospital, "--out", root / "run", env=env, cwd=root / "cwd")
+    return op.Run(root / "run")
+
+
+def test_a_run_calls_no_network_and_leaves_nothing_outside_its_folder(unbroken):
+    root = unbroken.path.parent
+    left = [path.name for name in ("home", "tmp", "cwd") for path in (root / name).rglob("*") if path.is_file()]
+    assert all(name.startswith("fontlist") for name in left), left
+    assert not {"scratch", "work"} & {path.name for path in (unbroken.path / "patients").iterdir()}
+
+
+def test_a_run_killed_at_each_stage_resumes_to_the_same_results(study, hospital, unbroken, tmp_path):
+    arguments = ["run", study, "--cdm", hospital, "--out", tmp_path]
+    for sign in ("Cohort:", "fine-tuning for day 730: epoch 2", "Explaining"):
+        with subprocess.Popen(
+            [sys.executable, "-m", "omop_prognosis", *arguments], stderr=subprocess.PIPE, text=True
+        ) as process:
+            assert any(sign in line for line in process.stderr)
+            if sign == "Cohort:":
+                process.send_signal(signal.SIGSTOP)
+                try:
+                    with pytest.raises(op.UserError, match="Another run is writing"):
+                        op.run(study, hospital, tmp_path)
+                finally:
+                    process.kill()
+            process.kill()
+    assert command(*arguments).stderr.count("Resuming with the finished") == 2
+    pd.testing.assert_frame_equal(op.Run(tmp_path).predictions, unbroken.predictions, check_exact=True)
+    pd.testing.assert_frame_equal(op.Run(tmp_path).metrics, unbroken.metrics)
+
+
+def test_a_run_that_ran_out_of_room_resumes(study, hospital, unbroken, tmp_path):
+    def little_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
+
+    arguments = ["run", study, "--cdm", hospital, "--out", tmp_path]
+    assert "same command again" in command(*arguments, fails=True, preexec_fn=little_room).stderr
+    command(*arguments)
+    pd.testing.assert_frame_equal(op.Run(tmp_path).predictions, unbroken.predictions, check_exact=True)
+
+
+def test_changed_data_or_settings_are_never_served_from_stale_work(hospital, tmp_path, monkeypatch, caplog):
+    def older(name, frame):
+        return (
+            frame.assign(value_as_number=frame["value_as_number"].mask(frame["measurement_concept_id"] == 3023103, 5.0))
+            if name == "measurement"
+            else frame
+        )
+
+    def crash(*_):
+        raise KeyboardInterrupt
+
+    study, changed = op.load_study("ckd", QUICK | {"models": ["last-egfr"]}), rewrite(hospital, tmp_path / "cdm", older)
+    with caplog.at_level(logging.INFO), monkeypatch.context() as patch:
+        patch.setattr("omop_prognosis.steps.run.publish", crash)
+        for settings, cdm in (
+            (study, hospital),
+            (study, changed),
+            (op.load_study(study, {"calibration": "none"}), changed),
+        ):
+            with pytest.raises(KeyboardInterrupt):
+                op.run(settings, cdm, tmp_path / "run")
+    assert caplog.text.count("Fitting last-egfr") == 3
+    finished = op.run(study, hospital, tmp_path / "run").predictions
+    with pytest.raises(op.UserError, match="finished `run` with other settings or data"):
+        op.run(study, changed, tmp_path / "run")
+    with pytest.raises(op.UserError, match="holds the output of `run`"):
+        op.cohort(study, hospital, tmp_path / "run")
+    pd.testing.assert_frame_equal(op.run(study, hospital, tmp_path / "run").predictions, finished)
+
+
+def test_a_folder_that_holds_something_else_is_left_alone(hospital, tmp_path):
+    (tmp_path / "thesis.txt").write_text("mine")
+    for step in (
+        lambda: op.cohort("ckd", hospital, tmp_path),
+        lambda: op.simulate(5, tmp_path),
+        lambda: op.demo(tmp_path),
+    ):
+        with pytest.raises(op.UserError, match="already holds something"):
+            step()
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
+
+
+def test_two_ranks_train_together_on_data_prepared_once(hospital, tmp_path):
+    (tmp_path / "study.toml").write_text(op.load_study("ckd", QUICK | {"models": ["proq-bert"]}).to_toml())
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        "2",
+        "--master-addr",
+        "127.0.0.1",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    launcher += ["--master-port", str(free_port())]
+    arguments = ["-m", "omop_prognosis", "run", tmp_path / "study.toml", "--cdm", hospital, "--out", tmp_path / "run"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([sys.executable, *launcher, *arguments], env=env, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Cohort:") == 1
+    assert "on 2 processes" in done.stderr
+    assert op.Run(tmp_path / "run").metrics.query("split == 'train' and metric == 'roc_auc'")["value"].min() > 0.7

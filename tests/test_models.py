@@ -1,0 +1,345 @@
+import json
+import logging
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers
+from sklearn import metrics
+
+import omop_prognosis as op
+from conftest import QUICK, rewrite
+from omop_prognosis.testing import TinyCdm, check_model, timelines_of
+from omop_prognosis.training import PAPER_METRICS, MaskingCollator, load_metric
+from omop_prognosis_proq_bert.networks import MaskedPositionBert
+
+
+@pytest.fixture(scope="module")
+def timelines(hospital, every_model):
+    labels = every_model.labels.query("split == 'test'").head(120)
+    with timelines_of(hospital, dict(zip(labels.person_id, labels.cutoff_time, strict=True)), 730) as found:
+        yield found
+
+
+def bundle_of(run, name):
+    return op.load_model(run.path / "models" / name)
+
+
+@pytest.mark.parametrize("name", op.Registry().names("model"))
+def test_the_model_contract(name, every_model, timelines):
+    """Also that the run gave each risk to the right person, which length-sorted batches put at stake."""
+    bundle = bundle_of(every_model, name)
+    risks = check_model(bundle, timelines)
+    published = every_model.predictions.query("model == @name").pivot(
+        index="person_id", columns="horizon", values="risk"
+    )
+    np.testing.assert_allclose(risks, published.reindex(timelines.samples["person_id"]), atol=1e-5)
+    assert np.nanstd(risks[:, -1]) > 0
+    if name != "proq-bert-paper":
+        assert not (np.diff(risks) < 0).any()
+    assert {path.suffix for path in bundle.folders.public.rglob("*.*")} <= {".json", ".safetensors", ".toml", ".md"}
+
+
+def test_the_models_learn(every_model):
+    test = every_model.metrics.query("split == 'test' and metric == 'roc_auc' and horizon == 1460").set_index("model")
+    assert (test.loc[["xgboost", "lasso", "random-forest", "kfre", "last-egfr", "ensemble"], "value"] > 0.8).all()
+    assert test.loc["proq-bert", "value"] > 0.7
+
+
+@pytest.mark.parametrize("name", ["proq-bert", "proq-bert-paper", "cehr-bert"])
+def test_the_auto_classes_load_every_weight(name, every_model):
+    folder = bundle_of(every_model, name).fitted and every_model.path / "models" / name
+    network, report = transformers.AutoModelForSequenceClassification.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert network.config.model_type == name.replace("proq-bert-paper", "bert")
+    assert transformers.AutoTokenizer.from_pretrained(folder)("[CLS] [MASK]")["input_ids"] == [2, 4]
+
+
+def test_changing_test_patients_changes_nothing_that_is_fitted(hospital, every_model, tmp_path):
+    test = every_model.labels.query("split == 'test'")["person_id"]
+
+    def spoil(name, frame):
+        if "person_id" not in frame:
+            return frame
+        theirs = frame["person_id"].isin(test)
+        if name == "measurement":
+            frame.loc[theirs, "value_as_number"] *= 0.8
+        if name == "drug_exposure":
+            frame.loc[theirs, "drug_concept_id"] = 424242
+        return frame[~(theirs & (frame["person_id"] % 3 == 0))]
+
+    names = ["proq-bert", "proq-bert-paper", "cehr-bert", "xgboost-imputed"]
+    other = op.run(
+        every_model.path / "study.toml", rewrite(hospital, tmp_path / "cdm", spoil), tmp_path / "run", models=names
+    )
+    assert len(other.labels) < len(every_model.labels)
+    for name in names:
+        files = [path for path in (other.path / "models" / name).rglob("*.*") if path.suffix not in (".md", ".toml")]
+        assert len(files) > 2
+        for path in files:
+            assert path.read_bytes() == (every_model.path / path.relative_to(other.path)).read_bytes(), path
+
+
+@pytest.mark.parametrize(
+    ("name", "region", "wanted"),
+    [
+        ("kfre", "north-america", [[0.131614, 0.356335], [0.001935, 0.006027], [0.552408, 0.918709]]),
+        ("kfre", "elsewhere", [[0.090115, 0.306274], [0.001295, 0.005005], [0.416058, 0.875452]]),
+        ("kfre-8", "north-america", [[0.143897, 0.397149], [0.002066, 0.006715], [0.820967, 0.996315]]),
+        ("kfre-8", "elsewhere", [[0.114746, 0.422047], [0.001621, 0.007273], [0.740621, 0.997690]]),
+    ],
+)
+def test_kfre_matches_check_values(name, region, wanted, tmp_path):
+    cdm = TinyCdm()
+    patients = [
+        (65, 0, 25, 300, 3.8, 4.2, 22, 9.0),
+        (75, 1, 50, 30, 4.2, 3.5, 26, 9.5),
+        (50, 1, 15, 1000, 3.2, 5.5, 19, 8.5),
+    ]
+    for person, (age, female, *values) in enumerate([*patients, (50, 1, "<15", 30), (50, 1, 20, 0)]):
+        cdm.person(person, born=2020 - age, female=female)
+        for lab, value in zip(("egfr", "uacr", "albumin", "phosphate", "bicarbonate", "calcium"), values, strict=False):
+            cdm.lab(person, lab, "2020-06-01", value)
+    model = op.Registry().build("model", {"use": name, "region": region})
+    with timelines_of(cdm.write(tmp_path), dict.fromkeys(range(5), "2020-07-01")) as found:
+        risks = model.load(None, [730, 1825]).predict(found)
+    np.testing.assert_allclose(risks[:3], wanted, atol=2e-5)
+    assert np.isnan(risks[3:]).all()
+    assert [model.gives_probability(day) for day in (365, 730, 1460, 1825)] == [False, True, False, True]
+
+
+def test_general_features_match_pandas(tmp_path):
+    cdm, values = TinyCdm(), {1: 1.0, 11: 3.0, 31: 2.5}
+    for person in range(10):
+        cdm.person(person).condition(person, 12, "2020-01-05").condition(person, 12, "2020-01-06")
+        for day, value in values.items():
+            cdm.lab(person, "creatinine", f"2020-01-{day:02} 12:00:00", value)
+    features = op.Registry().build("feature set", {"use": "general"})
+    with timelines_of(cdm.write(tmp_path), dict.fromkeys(range(10), "2020-02-02 12:00")) as found:
+        row = next(found.map(lambda timeline: features.transform(features.fit(found), timeline))).iloc[3]
+    series = pd.Series(values)
+    wanted = {"first": 1, "last": 2.5, "min": 1, "max": 3, "count": 3, "recency": 2, "change": 1.5}
+    wanted |= {"mean": series.mean(), "spread": series.std(ddof=0), "slope": np.polyfit(series.index, series, 1)[0]}
+    assert {name: row[f"LAB:creatinine {name}"] for name in wanted} == pytest.approx(wanted)
+    assert row["CONDITION:12 count"] == 2
+
+
+def test_boosting_keeps_only_the_trees_up_to_its_best_and_tells_zero_from_missing():
+    from omop_prognosis_tabular.learners import Boosting, Rows
+
+    random = np.random.default_rng(0)
+
+    def rows():
+        column = random.choice([0, np.nan], 400)
+        table = np.column_stack([column, random.normal(size=(400, 5)), np.zeros(400)]).astype(np.float32)
+        return Rows(table, random.random(400) < np.where(column == 0, 0.1, 0.9), np.ones(400))
+
+    learner, held_out = Boosting(), rows()
+    fit = learner.fit(rows(), {"eta": 0.3}, 0, held_out)
+    losses = [
+        metrics.log_loss(held_out.case, learner.predict(fit[: trees + 1], held_out.table))
+        for trees in range(fit.num_boosted_rounds())
+    ]
+    assert np.argmin(losses) == len(losses) - 1
+    risk = learner.predict(fit, held_out.table)
+    assert risk[held_out.table[:, 0] == 0].mean() < 0.3 < 0.7 < risk[np.isnan(held_out.table[:, 0])].mean()
+
+
+def small_config():
+    return transformers.BertConfig(
+        vocab_size=30,
+        hidden_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=8,
+        hidden_dropout_prob=0,
+        attention_probs_dropout_prob=0,
+    )
+
+
+def test_the_masked_position_head_equals_stock_bert_and_no_patient_sees_another(tmp_path):
+    torch.manual_seed(0)
+    fast = MaskedPositionBert(small_config())
+    fast.save_pretrained(tmp_path)
+    stock = transformers.BertForMaskedLM.from_pretrained(tmp_path)
+    batch = MaskingCollator(30, share=0.5)([{"input_ids": np.arange(5, end)} for end in (12, 30, 20)])
+    for network in (fast, stock):
+        network(**batch).loss.backward()
+    torch.testing.assert_close(fast(**batch).loss, stock(**batch).loss)
+    torch.testing.assert_close([p.grad for p in fast.parameters()], [p.grad for p in stock.parameters()])
+    alone = fast(**{name: tensor[:1, :7] for name, tensor in batch.items()}).logits
+    torch.testing.assert_close(alone, fast(**batch).logits[: len(alone)])
+    assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["BertForMaskedLM"]
+
+
+def test_gradient_accumulation_does_not_scale_the_loss(tmp_path):
+    rows = [{"input_ids": [5, 4, 7], "attention_mask": [1, 1, 1], "labels": [-100, 6, -100]}] * 8
+
+    def loss(steps):
+        torch.manual_seed(0)
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            per_device_train_batch_size=8 // steps,
+            gradient_accumulation_steps=steps,
+            max_steps=1,
+            save_strategy="no",
+            use_cpu=True,
+        )
+        return (
+            transformers.Trainer(MaskedPositionBert(small_config()), arguments, train_dataset=rows)
+            .train()
+            .training_loss
+        )
+
+    assert loss(4) == pytest.approx(loss(1), rel=1e-5)
+
+
+def test_hazards_recover_the_cumulative_incidence_under_censoring():
+    from omop_prognosis.training.heads import Hazards
+
+    random = np.random.default_rng(0)
+    event, death, lost = (random.exponential(mean, 200_000) for mean in (10, 8, 6))
+    days = np.min([event, death, lost], axis=0)
+    head = Hazards([1, 2, 3])
+    best = head.starting_bias(head.targets(op.Labels(days, days == event, days == death)))
+    wanted = 0.1 / 0.225 * (1 - np.exp(-0.225 * np.array([1, 2, 3])))
+    np.testing.assert_allclose(head.risks(torch.tensor(best)[None])[0], wanted, atol=0.004)
+
+
+def test_a_gpu_trains_in_bf16(monkeypatch, tmp_path):
+    from omop_prognosis.training import trainer
+
+    monkeypatch.setattr(trainer, "TrainingArguments", dict)
+    job = trainer.Job("", None, None, None, None, None, tmp_path, 1, 1, 1, 1e-3, 0, 0)
+    for gpu in (True, False):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda gpu=gpu: gpu)
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+        assert (job.arguments()["bf16"], job.arguments()["use_cpu"]) == (gpu, not gpu)
+
+
+def test_training_stops_early_and_keeps_the_best_epoch(hospital, tmp_path):
+    options = QUICK["options.proq-bert"] | {"pretrain_epochs": 0, "epochs": 30, "patience": 1, "learning_rate": 0.02}
+    run = op.run(op.load_study("ckd", QUICK | {"options.proq-bert": options}), hospital, tmp_path, models=["proq-bert"])
+    losses = [epoch["validation_loss"] for epoch in bundle_of(run, "proq-bert").fitted.history]
+    assert len(losses) < 30
+    assert np.argmin(losses) == len(losses) - 2
+
+
+def test_the_seven_metrics_match_scikit_learn():
+    random = np.random.default_rng(0)
+    risk = random.random(200).round(1)
+    case = (random.random(200) < risk).astype(int)
+    flagged = risk >= 0.5
+    wanted = [
+        *(score(case, risk) for score in (metrics.roc_auc_score, metrics.average_precision_score)),
+        metrics.accuracy_score(case, flagged),
+        metrics.recall_score(case, flagged, pos_label=0),
+        *(score(case, flagged) for score in (metrics.precision_score, metrics.recall_score, metrics.f1_score)),
+    ]
+    found = [load_metric(name).compute(predictions=risk, references=case)[name] for name in PAPER_METRICS]
+    assert found == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("name", ["proq-bert", "proq-bert-paper", "cehr-bert"])
+def test_removing_the_top_records_moves_the_risk_more_than_removing_others(name, every_model, timelines):
+    from omop_prognosis.attribution import by_removal
+
+    bundle, some = bundle_of(every_model, name), timelines.spread(15)
+    table = by_removal(bundle, some).table
+
+    def moved(ordered):
+        chosen = ordered.groupby("sample").head(3).groupby("sample")["feature"].agg(list)
+        hidden = [chosen.get(sample, []) for sample in range(len(some))]
+        return np.abs(bundle.risks(some.without(hidden)) - bundle.risks(some))[:, -1].mean()
+
+    assert moved(table.sort_values("weight", key=abs, ascending=False)) > 1.5 * moved(
+        table.sample(frac=1, random_state=0)
+    )
+
+
+def test_shap_values_add_up_to_the_models_output(every_model, timelines):
+    fitted = bundle_of(every_model, "xgboost").fitted
+    summed = fitted.explain(timelines).table.groupby("sample")["weight"].sum()
+    assert np.corrcoef(summed, op.log_odds(fitted.predict(timelines)[:, -1]))[0, 1] > 0.99
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"horizons": [5]}, r"\d+ samples: 0 with the event by day 5"),
+        ({"horizons": [9000]}, "Too few patients are followed to day 9000"),
+        ({"split": {"use": "site", "development": [9]}}, r"care site 9.*1 \(\d+ people\)"),
+        ({"models": ["ensemble", "xgboost"]}, "at least two other models"),
+    ],
+)
+def test_what_cannot_be_learnt_is_refused_with_counts(overrides, message, hospital, tmp_path):
+    with pytest.raises(op.UserError, match=message):
+        op.run(op.load_study("ckd", {"models": ["lasso"]} | overrides), hospital, tmp_path)
+
+
+def test_the_ckd_paper_protocol(hospital, tmp_path):
+    overrides = QUICK | {"lookbacks": [180, 730], "models": ["proq-bert-paper"], "split.test": 0.4}
+    run = op.run(op.load_study("ckd-paper", overrides), hospital, tmp_path)
+    assert sorted(path.name for path in (run.path / "models").iterdir()) == [
+        "proq-bert-paper@180d",
+        "proq-bert-paper@730d",
+    ]
+    exact = pd.read_csv(run.path / "patients/metrics.csv").query("split == 'test' and metric == 'roc_auc'")
+    rows = run.predictions.merge(run.labels).query("split == 'test' and lookback == 180 and horizon == 1460")
+    rows = rows[(rows["status"] == "event") | (rows["days"] > 1460)]
+    wanted = metrics.roc_auc_score((rows["status"] == "event") & (rows["days"] <= 1460), rows["risk"])
+    assert exact.query("lookback == 180 and horizon == 1460")["value"].item() == pytest.approx(wanted)
+    first, second = (pd.read_csv(run.path / "tables" / f"table{number}.csv") for number in (1, 2))
+    assert float(first["ROC-AUC"].iloc[-1]) == pytest.approx(exact.query("horizon == 1460")["value"].mean(), abs=1e-4)
+    assert second.columns[2:9].tolist() == ["ROC-AUC", "PR-AUC", "Accuracy", "Specificity", "Precision", "Recall", "F1"]
+    assert "already in stage 5 on day 0" in (run.path / "report.html").read_text()
+    with pytest.raises(op.UserError, match="looks ahead"):
+        op.predict(run.path, hospital)
+
+
+def test_the_covid_paper_protocol_keeps_its_training_rows_private(hospital, tmp_path):
+    overrides = {
+        "models": ["lasso"],
+        "options.lasso.candidates": 3,
+        "horizons": [3, 7],
+        "split.folds": 2,
+        "resamples": 50,
+    }
+    sparse = rewrite(
+        hospital,
+        tmp_path / "cdm",
+        lambda name, frame: (
+            frame[(frame["person_id"] % 10 > 0) | frame["value_as_number"].isna()] if name == "measurement" else frame
+        ),
+    )
+    study = op.load_study("covid-paper", overrides | {"split.development": [1, 2]})
+    listed, run = op.cohort(study, sparse, tmp_path / "run"), op.run(study, sparse, tmp_path / "run")
+    assert (listed["person_id"] % 10 == 0).any()
+    assert not (run.labels["person_id"] % 10 == 0).any()
+    assert (run.path / "patients/models/lasso/donors.npy").exists()
+    assert not list((run.path / "models").rglob("*.npy"))
+    with pytest.raises(op.UserError, match="holds training patients' rows"):
+        op.push(run.path / "models/lasso", "someone/covid", dry_run=True)
+    assert "creatinine, first" in pd.read_csv(run.path / "tables/table1.csv")["characteristic"].tolist()
+    assert "ROC-AUC, external" in pd.read_csv(run.path / "tables/table2.csv")
+
+
+@pytest.mark.parametrize(("study", "model"), [("ckd-paper", "proq-bert-paper"), ("covid-paper", "xgboost")])
+def test_a_paper_size_run_first_says_how_long_it_will_take(study, model, hospital, tmp_path, caplog, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(type(op.load_study(study).model(model)), "fit", stop)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with caplog.at_level(logging.WARNING), pytest.raises(KeyboardInterrupt):
+        op.run(study, hospital, tmp_path, models=[model])
+    assert f"{model} will take" in caplog.text
+    assert f"--set options.{model}." in caplog.text
+
+
+def test_cross_validation_scores_each_development_patient_once(covid_run):
+    rows = covid_run.predictions.query("model == 'xgboost' and horizon == 7")
+    assert sorted(rows["person_id"]) == sorted(covid_run.labels["person_id"])
+    assert set(rows["split"]) == {"test", "external"}
+    assert {"brier_sigmoid", "brier_isotonic"} <= set(covid_run.metrics["metric"])
