@@ -27,7 +27,24 @@ _ABBREVIATIONS = {
     "abs": "count",
 }
 _ABBREVIATIONS |= {
-    word: word.upper() for word in "bun alt ast crp mchc mch mcv mpv rdw wbc bp icu ckd copd hiv".split()
+    word: word.upper()
+    for word in [
+        "bun",
+        "alt",
+        "ast",
+        "crp",
+        "mchc",
+        "mch",
+        "mcv",
+        "mpv",
+        "rdw",
+        "wbc",
+        "bp",
+        "icu",
+        "ckd",
+        "copd",
+        "hiv",
+    ]
 }
 
 

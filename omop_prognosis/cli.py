@@ -204,5 +204,6 @@ def main() -> None:
     except OSError as error:
         place = f" ({error.filename})" if error.filename else ""
         sys.exit(
-            f"Error: {error.strerror or error}{place}. Put that right and give the same command again; finished work is kept."
+            f"Error: {error.strerror or error}{place}. Put that right and give the same command again; finished "
+            "work is kept."
         )

@@ -55,7 +55,10 @@ class Coverage:
         census, fitted = timelines.census, bundle.fitted
         codes: Mapping[str, dict[str, Any]] = bundle.manifest.reference["codes"]
         judged, lost = census.people >= _FEWEST_TO_JUDGE, 0.0
-        unknown = f"{_unknown_share(census, fitted.inputs):.0%} here, {bundle.manifest.reference['unknown_share']:.0%} in training"
+        unknown = (
+            f"{_unknown_share(census, fitted.inputs):.0%} here, {bundle.manifest.reference['unknown_share']:.0%} in "
+            "training"
+        )
         rows = [("unknown-token share", "", f"records whose code the model does not read: {unknown}")]
         for name, facts in codes.items():
             has = census.measured[name] if "centiles" in facts else census.patients[name]
@@ -93,6 +96,7 @@ class Coverage:
         if self.share < _LEAST_COVERAGE:
             worst = self.findings["input"][self.findings["finding"].isin(["missing", "shifted"])].head(5)
             raise UserError(
-                f"This CDM covers only {self.share:.0%} of the common inputs of {self.model}, so its risks would mean nothing. "
-                f"Missing or on another scale: {', '.join(worst)}. Map local codes and units in the site file."
+                f"This CDM covers only {self.share:.0%} of the common inputs of {self.model}, so its risks would "
+                f"mean nothing. Missing or on another scale: {', '.join(worst)}. Map local codes and units in the "
+                "site file."
             )

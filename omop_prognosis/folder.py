@@ -56,7 +56,10 @@ class RunFolder:
         self._fingerprint = self.patients / "fingerprint"
 
     def claim(self, fingerprint: str, again: bool = False) -> bool:
-        """Take the folder for the job with these settings and data. False if it holds that job, finished, unless `again`."""
+        """Take the folder for the job with these settings and data.
+
+        False if it holds that job, finished, unless `again`.
+        """
         marker = read_marker(self.path)
         same = (
             marker["command"] == self.command

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from omop_prognosis.bundle import MANIFEST, SHAREABLE, Bundle
 from omop_prognosis.errors import UserError
@@ -47,8 +48,8 @@ def push(model: str | Path, repo: str, public: bool = False, dry_run: bool = Fal
     folder = bundle.folders.public
     if bundle.manifest.holds_training_rows:
         raise UserError(
-            f"The model {bundle.name} cannot be pushed: its fitted state holds training patients' rows, as a k-NN imputer "
-            'does. Train it with imputation = "median", or push a model that needs no imputation.'
+            f"The model {bundle.name} cannot be pushed: its fitted state holds training patients' rows, as a "
+            'k-NN imputer does. Train it with imputation = "median", or push a model that needs no imputation.'
         )
     files = sorted({*bundle.manifest.files, MANIFEST, "README.md"})
     for name in files:
@@ -69,8 +70,11 @@ def push(model: str | Path, repo: str, public: bool = False, dry_run: bool = Fal
             raise UserError(f"{repo} is a public repo, so nothing was sent. Name another repo, or pass --public.")
         there = {sibling.rfilename for sibling in info.siblings or ()}
         stale = sorted(name for name in there - set(files) if name.endswith(SHAREABLE)) if MANIFEST in there else []
-        changes = [*(CommitOperationAdd(name, folder / name) for name in files), *map(CommitOperationDelete, stale)]
-        api.create_commit(repo, changes, commit_message=f"Add {bundle.name} for {bundle.study.design.name}")  # type: ignore[arg-type]
+        changes: list[Any] = [
+            *(CommitOperationAdd(name, folder / name) for name in files),
+            *map(CommitOperationDelete, stale),
+        ]
+        api.create_commit(repo, changes, commit_message=f"Add {bundle.name} for {bundle.study.design.name}")
     return files
 
 
@@ -89,5 +93,8 @@ def _reporting(repo: str) -> Iterator[None]:
         elif isinstance(error, ValueError) and status is None:
             remedy = f"{error}"
         else:
-            remedy = f"The request failed ({status or type(error).__name__}). Check the connection and HF_ENDPOINT, and try again."
+            remedy = (
+                f"The request failed ({status or type(error).__name__}). Check the connection and HF_ENDPOINT, and "
+                "try again."
+            )
         raise UserError(f"Cannot reach the model {repo}. {remedy}") from None

@@ -65,7 +65,9 @@ class Outcome(Options, ABC):
 
     @abstractmethod
     def endings(self, cdm: Cdm, samples: ibis.Table) -> Mapping[str, Ending]:
-        """The ways that follow-up can end, by name. The core adds death and the end of observation, and takes the first.
+        """The ways that follow-up can end, by name.
+
+        The core adds death and the end of observation, and takes the first.
 
         `samples` has sample, person_id, index_time and cutoff_time. An ending by the cutoff leaves its sample out.
         """
@@ -156,7 +158,7 @@ class Model(Options, ABC):
         return True
 
     def requires(self, others: Sequence[str]) -> Sequence[str]:
-        """Which of the study's other models it builds on."""
+        """The models that it builds on, given the study's others. One that the study does not list is not reported."""
         return ()
 
     def forecast(self, task: Task, fits: int) -> str | None:

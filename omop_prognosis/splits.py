@@ -13,7 +13,6 @@ from omop_prognosis.labels import Selection
 from omop_prognosis.study import Design
 
 log = logging.getLogger(__name__)
-FINAL = "final"
 
 
 def lottery(person_ids: np.ndarray, seed: int, draw: int = 0) -> np.ndarray:
@@ -27,6 +26,7 @@ class Fold:
     """Masks over the labelled samples."""
 
     name: str
+    number: int | None  # None for the fold whose models are kept
     development: np.ndarray  # training and validation
     validation: np.ndarray
     scored: np.ndarray  # whose published predictions come from this fold
@@ -57,8 +57,7 @@ def assign(design: Design, selection: Selection) -> pd.DataFrame:
         early = kept.groupby("person_id")["cutoff_time"].transform("min") <= last
         selection.leave_out("no follow-up before the split date", early & (kept["cutoff_time"] >= last))
     labels = selection.kept.drop(columns="left_out").reset_index(drop=True)
-    ticket = lottery(labels["person_id"].to_numpy(), design.seed)
-    is_test = ticket < split.test
+    is_test = _drawn_for_testing(design, labels, None)
     if split.use == "time":
         is_test = (labels["cutoff_time"] > last).to_numpy()
         if is_test.all() or not is_test.any():
@@ -81,23 +80,36 @@ def assign(design: Design, selection: Selection) -> pd.DataFrame:
     return labels
 
 
-def _validation(design: Design, labels: pd.DataFrame) -> np.ndarray:
+def _validation(design: Design, people: pd.DataFrame) -> np.ndarray:
     split = design.split
     share = split.validation if split.folds or split.use == "time" else split.validation / (1 - split.test)
-    return lottery(labels["person_id"].to_numpy(), design.seed, draw=1) < share
+    return lottery(people["person_id"].to_numpy(), design.seed, draw=1) < share
+
+
+def _drawn_for_testing(design: Design, people: pd.DataFrame, fold: int | None) -> np.ndarray:
+    split, ticket = design.split, lottery(people["person_id"].to_numpy(), design.seed)
+    if split.folds:
+        return (ticket * split.folds).astype(int) == fold
+    return (ticket < split.test) & (split.use != "time")
+
+
+def drawn_for_training(design: Design, people: pd.DataFrame, fold: int | None) -> np.ndarray:
+    """It holds outside the cohort too, so a test patient who left the cohort could not enter pre-training."""
+    return ~_drawn_for_testing(design, people, fold) & ~_validation(design, people)
 
 
 def folds(design: Design, labels: pd.DataFrame) -> Iterator[Fold]:
     """The folds of cross-validation, if any, and last the fold whose models are kept."""
-    count, split = design.split.folds, labels["split"].to_numpy()
-    development = split == "test" if count else np.isin(split, ["train", "validation"])
-    validation = development & _validation(design, labels)
-    number = (lottery(labels["person_id"].to_numpy(), design.seed) * (count or 0)).astype(int)
-    for fold in range(count or 0):
-        inside = development & (number != fold)
-        yield Fold(f"fold {fold + 1} of {count}", inside, validation & inside, development & ~inside)
-    yield Fold(FINAL, development, validation, ~development if count else np.ones(len(labels), bool))
+    count, final = design.split.folds or 0, final_fold(design, labels)
+    for number in range(count):
+        tested = final.development & _drawn_for_testing(design, labels, number)
+        yield Fold(
+            f"fold {number + 1} of {count}", number, final.development & ~tested, final.validation & ~tested, tested
+        )
+    yield final
 
 
 def final_fold(design: Design, labels: pd.DataFrame) -> Fold:
-    return list(folds(design, labels))[-1]
+    crossed = bool(design.split.folds)
+    development = labels["split"].isin(["test"] if crossed else ["train", "validation"]).to_numpy()
+    return Fold("the final fit", None, development, development & _validation(design, labels), ~(development & crossed))

@@ -110,7 +110,7 @@ class Study:
     def to_toml(self, models: Iterable[str] = ()) -> str:
         """The study with every default spelt out, those of `models` included."""
         design = self.design
-        resolved = design.spelt_out() | {
+        resolved: dict[str, Any] = design.spelt_out() | {
             "horizons": whole(design.horizons),
             "lookbacks": whole(design.lookbacks),
             "cohort": {"use": design.cohort["use"], **self.cohort.spelt_out()},
@@ -139,7 +139,9 @@ def load_study(
     if isinstance(study, Study):
         registry, study = registry or study.registry, study.design.spelt_out()
     registry = registry or Registry()
-    settings = _merge({"features": Design.model_fields["features"].default}, _settings(study, registry, Path(), depth=0))
+    settings = _merge(
+        {"features": Design.model_fields["features"].default}, _settings(study, registry, Path(), depth=0)
+    )
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
         for part in reversed(key.split(".")):
             value = {part: value}

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import omop_prognosis as op
@@ -19,9 +20,9 @@ QUICK = {
     "resamples": 50,
     "features.max_codes": 20,
     "features.max_labs": 12,
-    "options.proq-bert": TINY_BERT | {"epochs": 3, "learning_rate": 0.01},
+    "options.proq-bert": TINY_BERT | {"epochs": 3, "learning_rate": 0.01, "landmarks": 2000},
     "options.proq-bert-paper": TINY_BERT | {"tokenizer": {"max_length": 48}},
-    "options.cehr-bert": TINY_BERT | {"tokenizer": {"max_length": 32}},
+    "options.cehr-bert": TINY_BERT | {"tokenizer": {"max_length": 32}, "epochs": 3, "learning_rate": 0.01},
 }
 
 
@@ -47,8 +48,6 @@ def command(*arguments, fails=False, env=None, **options):
 
 def rewrite(source, target, change):
     """Copies a Parquet CDM, passing each table through `change(name, frame)`."""
-    import pandas as pd
-
     target.mkdir(parents=True)
     for path in source.glob("*.parquet"):
         change(path.stem, pd.read_parquet(path, dtype_backend="pyarrow")).to_parquet(target / path.name, index=False)
@@ -57,7 +56,16 @@ def rewrite(source, target, change):
 
 @pytest.fixture(scope="session")
 def hospital(tmp_path_factory):
-    return op.simulate(1500, tmp_path_factory.mktemp("hospital"))
+    """A small hospital with enough events to train on: everyone of the first thousand, and later ones at high risk."""
+    root = tmp_path_factory.mktemp("hospital")
+    truth = pd.read_parquet(op.simulate(8000, root / "whole") / "truth.parquet")
+    kept = truth.query("person_id <= 1000 or kidney_failure_days < 1900 or covid_risk > 0.3")["person_id"]
+
+    def thin(name, frame):
+        key = "subject_id" if name == "cohort" else "person_id"
+        return frame[frame[key].isin(kept)] if key in frame else frame
+
+    return rewrite(root / "whole", root / "cdm", thin)
 
 
 @pytest.fixture(scope="session")

@@ -48,9 +48,9 @@ def postgres_with(folder, port):
                 for path in Path(folder).glob("*.parquet"):
                     _load(database, path)
                 database.execute(
-                    f"CREATE ROLE reader LOGIN PASSWORD '{PASSWORD}'; REVOKE TEMPORARY ON DATABASE postgres FROM PUBLIC;"
-                    "GRANT USAGE ON SCHEMA cdm, vocabulary, results TO reader;"
-                    "GRANT SELECT ON ALL TABLES IN SCHEMA cdm, vocabulary, results TO reader; ANALYZE"
+                    f"CREATE ROLE reader LOGIN PASSWORD '{PASSWORD}'; REVOKE TEMPORARY ON DATABASE postgres FROM "
+                    "PUBLIC;GRANT USAGE ON SCHEMA cdm, vocabulary, results TO reader;GRANT SELECT ON ALL TABLES IN "
+                    "SCHEMA cdm, vocabulary, results TO reader; ANALYZE"
                 )
             yield f"postgresql://reader:{PASSWORD}@127.0.0.1:{port}/postgres"
         finally:

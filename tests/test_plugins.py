@@ -164,7 +164,8 @@ def test_atlas_definitions_as_cohort_and_outcome(tmp_path):
     }.items():
         (tmp_path / f"{name}.json").write_text(json.dumps(definition))
     (tmp_path / "study.toml").write_text(
-        'horizons = [90]\nmodels = ["lasso"]\ncohort = { use = "atlas", file = "who.json" }\noutcome = { use = "atlas", file = "what.json" }'
+        'horizons = [90]\nmodels = ["lasso"]\ncohort = { use = "atlas", file = "who.json" }\noutcome = { use = '
+        '"atlas", file = "what.json" }'
     )
     labels = op.cohort(tmp_path / "study.toml", cdm.write(tmp_path / "cdm"), tmp_path / "out")
     assert labels[["person_id", "days", "status"]].to_numpy().tolist() == [[1, 31, "event"], [4, 364, "censored"]]

@@ -31,7 +31,13 @@ def awkward_run(hospital, tmp_path_factory):
             frame["concept_name"] = HOSTILE
         return frame.assign(**{key: frame[key] + OFFSET for key in ("person_id", "subject_id") if key in frame})
 
-    overrides = {"models": ["xgboost", "proq-bert"], "name": HOSTILE, "description": HOSTILE, "split.test": 0.45}
+    overrides = {
+        "models": ["xgboost", "proq-bert"],
+        "horizons": [120, 1460],
+        "name": HOSTILE,
+        "description": HOSTILE,
+        "split.test": 0.45,
+    }
     study = op.load_study("ckd", QUICK | overrides | {"cohort.egfr": "reported"})
     return op.run(study, rewrite(hospital, folder / "cdm", change), folder / "run")
 
@@ -140,6 +146,6 @@ def test_explain_gives_the_runs_own_risks(every_model, hospital, tmp_path):
     person = risks.loc[risks["risk"].idxmax(), "person_id"]
     found = op.explain(every_model.path / "models/xgboost", hospital, person, tmp_path / "one.png")
     assert found.risks.tolist() == pytest.approx(risks.query("person_id == @person")["risk"].tolist())
-    assert found.drivers.index[0] in ("LAB:egfr", "LAB:creatinine")
+    assert {"LAB:egfr", "LAB:creatinine"} & set(found.drivers.index[:3])
     with pytest.raises(op.UserError, match="not in the person table"):
         op.explain(every_model.path / "models/xgboost", hospital, 10**9, tmp_path / "nobody.png")

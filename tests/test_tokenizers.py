@@ -58,7 +58,8 @@ def test_a_long_record_keeps_its_newest_whole_events(story):
         "[CLS] [MALE] [SEP] [AGE_68] [OUTPATIENT_START] [LAB] LAB:creatinine [Q4] [TIME_5m-15m]"
     )
     assert words(tokenizer("proq", max_length=16).fit(story), story)[6] == (
-        "[CLS] [MALE] [SEP] [AGE_68] [PROCEDURE] [UNK] [SEP] [AGE_69] [INPATIENT_START] [TIME_6mt] [TIME_6mt] [LAB] LAB:creatinine [Q4]"
+        "[CLS] [MALE] [SEP] [AGE_68] [PROCEDURE] [UNK] [SEP] [AGE_69] [INPATIENT_START] [TIME_6mt] [TIME_6mt] "
+        "[LAB] LAB:creatinine [Q4]"
     )
     assert "LAB" not in words(tokenizer("proq", labs=False).fit(story), story)[6]
 
@@ -163,7 +164,7 @@ def test_blocks_on_disk_give_the_same_tokens_as_one_in_memory(hospital, tmp_path
     monkeypatch.setattr("omop_prognosis.timeline.store.BLOCK_ROWS", 20_000)
     monkeypatch.setattr("omop_prognosis.timeline.store.ROWS_IN_MEMORY", 0)
     assert op.tokenize(None, shuffled, tmp_path / "parts").dataset().data.table.equals(whole.data.table)
-    assert whole["person_id"] == list(range(1, 1501))
+    assert whole["person_id"] == sorted(pd.read_parquet(hospital / "person.parquet")["person_id"])
     assert max(whole["length"]) > 512
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from ibis import _
 
 from omop_prognosis.cdm import schema
-from omop_prognosis.cdm.measurements import UNKNOWN_SCALE, with_results
+from omop_prognosis.cdm.measurements import UNKNOWN_SCALE
 from omop_prognosis.cdm.view import Cdm
 from omop_prognosis.labs import LABS, UNITS
 
@@ -16,6 +16,7 @@ from omop_prognosis.labs import LABS, UNITS
 def row_counts(cdm: Cdm, names: Iterable[str]) -> dict[str, dict[str, Any]]:
     """For each table that is there: rows `read`, `kept` and `dropped` by reason."""
     tables = {}
+    counts: dict[str | None, int]
     for name in names:
         raw = cdm.tables.find(name)
         if raw is None:
@@ -36,9 +37,11 @@ def row_counts(cdm: Cdm, names: Iterable[str]) -> dict[str, dict[str, Any]]:
 
 
 def lab_values(cdm: Cdm) -> pd.DataFrame:
-    """Rows of each catalogue lab by the unit given, and what became of their values."""
-    rows = cdm.events(schema.Domain.LAB)
-    rows = cdm.converter.convert(with_results(rows.filter(cdm.matches(rows.concept, *LABS))))
+    """All rows of each catalogue lab, kept or not, by the unit given, and what became of their values."""
+    rows = cdm.tables.event_rows("measurement").filter(lambda rows: cdm.matches(rows.concept, *LABS))
+    # Labs have few distinct values, so it is far cheaper to convert each once.
+    rows = rows.group_by("concept", "unit_concept_id", "unit_source_value", "value").aggregate(alike=_.count())
+    rows = cdm.converter.convert(rows)
     fate = ibis.cases(
         (rows.impossible, "impossible value set aside"),
         (rows.value.isnull(), "no number"),
@@ -46,8 +49,8 @@ def lab_values(cdm: Cdm) -> pd.DataFrame:
         (rows.unit != 0, "not converted: set local_units in the site file"),
         else_="used",
     )
-    rows = rows.select(lab=rows.lab_source, unit=rows.unit_concept_id.fill_null(0), fate=fate)
-    found = cdm.fetch(rows.group_by("lab", "unit", "fate").aggregate(rows=_.count()))
+    rows = rows.select("alike", lab=rows.lab_source, unit=rows.unit_concept_id.fill_null(0), fate=fate)
+    found = cdm.fetch(rows.group_by("lab", "unit", "fate").aggregate(rows=_.alike.sum()))
     units = {unit: name for name, facts in UNITS.items() for unit in facts["ids"]} | {0: "none"}
     found = found.assign(
         lab=[list(LABS)[number - 1] for number in found.lab],

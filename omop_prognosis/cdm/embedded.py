@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import closing
@@ -63,8 +64,18 @@ class Embedded(Engine):
         for batch in self.connection.to_pyarrow_batches(query, chunk_size=BATCH_ROWS):
             yield batch.cast(wanted)
 
+    def upload(self, table: pa.Table) -> ibis.Table:
+        """As a real table. The planner takes an Arrow one for a single row, and would hash the wrong side of joins."""
+        name = f"upload_{uuid.uuid4().hex}"
+        with self.reporting():
+            self.database.register("uploading", table)
+            self.database.execute(f"CREATE TEMP TABLE {name} AS FROM uploading")
+            self.database.unregister("uploading")
+        return self.connection.table(name)
+
     def keep(self, query: ibis.Table) -> ibis.Table:
-        return self.upload(self.fetch(query))
+        with self.reporting():
+            return self.connection.create_table(f"kept_{uuid.uuid4().hex}", query, temp=True)
 
     def _type(self, name: str, query: str, where: object) -> None:
         Typist(self.database, self.site, name, lambda column, value: str(where)).create(f"cdm_{name}", query, False)

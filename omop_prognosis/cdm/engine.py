@@ -40,12 +40,12 @@ class Engine(ABC):
     @abstractmethod
     def _batches(self, query: ibis.Table) -> Iterator[pa.RecordBatch]: ...
 
+    @abstractmethod
     def upload(self, table: pa.Table) -> ibis.Table:
         """A local table of numbers, for use in queries."""
-        return ibis.memtable(table)
 
     def keep(self, query: ibis.Table) -> ibis.Table:
-        """Work a small result out once, if the engine can without writing to the source."""
+        """Work a result out once, if the engine can without writing to the source."""
         return query
 
     def close(self) -> None:

@@ -91,8 +91,9 @@ class Delimited:
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         with _open(self.path) as text:
-            quoting = csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE
-            reader = csv.reader(islice(text, self.header_line, None), delimiter=self.separator, quoting=quoting)
+            reader = csv.reader(
+                islice(text, self.header_line, None), delimiter=self.separator, quotechar=self.quote or None
+            )
             for row in reader:
                 yield reader.line_num + self.header_line, row
 

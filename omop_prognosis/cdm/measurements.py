@@ -47,7 +47,7 @@ class Converter:
     @cached_property
     def _members(self) -> ibis.Table:
         """For each concept of a catalogue lab: the lab, its range, and what to take for a missing unit."""
-        members = {}
+        members: dict[int, dict[str, float]] = {}
         for name, lab in LABS.items():
             default = self._engine.site.default_units.get(name)
             by_size = None if default else lab.above or lab.below

@@ -62,7 +62,8 @@ class Postgres(ServerEngine):
             self.database.execute("SELECT set_config(%s, %s, false)", (setting, value))
 
     def table(self, name: str) -> ibis.Table | None:
-        # The catalogue, unlike information_schema, lists tables that the role may not read: those must not pass as absent.
+        # The catalogue, unlike information_schema, lists tables that the role may not read: those must not pass as
+        # absent.
         with self.reporting(f"Cannot read `{name}`"):
             rows = self.database.execute(
                 "SELECT nspname, relname, attname, format_type(atttypid, NULL) FROM pg_attribute "

@@ -19,6 +19,7 @@ from omop_prognosis.site import Site
 _NULLS = r"('', 'null', 'na', 'n/a', '#n/a', 'nan', 'nat', 'none', '\n', '<na>', '.')"
 _ISO = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?)?"
 _OFFSET = r"(:\d\d(?:\.\d+)?) ?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
+_DAY_OR_MONTH_FIRST = r"^\d\d?[-/.]\d\d?[-/.]\d{4}"
 _CLOCKS = (
     "",
     " %H:%M:%S",
@@ -30,7 +31,10 @@ _CLOCKS = (
     "T%H:%M:%S",
     "T%H:%M:%S.%n",
 )
-_CLEAR_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d-%b-%Y", "%d %b %Y", "%d%b%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")  # fmt: skip
+_CLEAR_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d-%b-%Y", "%d %b %Y", "%d%b%Y", "%d %B %Y", (
+    "%b "
+    "%d, %Y"
+), "%B %d, %Y")  # fmt: skip
 _ORDERS = {"dmy": ("%d/%m/%Y", "%d-%m-%Y", "%d.%m.%Y"), "mdy": ("%m/%d/%Y", "%m-%d-%Y")}
 
 
@@ -108,45 +112,49 @@ class Typist:
                 )
         if mark != ",":
             return f"regexp_replace({odd}, ',(\\d{{3}})', '\\1', 'g')"
-        if example := self._first(column, f"regexp_full_match({odd}, '-?[1-9]\\d{{0,2}},\\d{{3}}')"):
-            if self.site.decimal_mark is None and self._has_fractions(column):
-                self._refuse(column, example, "mixes decimal points and commas. Use one of them.")
+        example = self._first(column, f"regexp_full_match({odd}, '-?[1-9]\\d{{0,2}},\\d{{3}}')")
+        if example and self.site.decimal_mark is None and self._has_fractions(column):
+            self._refuse(column, example, "mixes decimal points and commas. Use one of them.")
         return f"replace(CASE WHEN contains({odd}, ',') THEN replace({odd}, '.', '') ELSE {odd} END, ',', '.')"
 
     def _has_fractions(self, column: str) -> bool:
         query = f"SELECT 1 FROM {self.staged} WHERE {column}_usual != round({column}_usual) LIMIT 1"
         return self.database.execute(query).fetchone() is not None
 
+    def _date_order(self, column: str) -> str:
+        """Whichever of day first and month first the column's own dates prove."""
+        odd = f"{column}_odd"
+        example = self._first(column, f"regexp_matches({odd}, '{_DAY_OR_MONTH_FIRST}')")
+        dmy, mdy = (_by_formats(odd, formats) for formats in _ORDERS.values())
+        if example is None or self._first(column, f"{dmy} IS NOT NULL AND {mdy} IS NULL"):
+            return "dmy"
+        if not self._first(column, f"{mdy} IS NOT NULL AND {dmy} IS NULL") and self._first(column, f"{dmy} != {mdy}"):
+            remedy = 'Set `date_order` to "dmy" or "mdy" in the site file.'
+            self._refuse(column, example, f"could be day or month first. {remedy}")
+        return "mdy"
+
     def _time(self, column: str) -> str:
         odd = f"{column}_odd"
-        wall_clock = f"regexp_replace({odd}, '{_OFFSET}', '\\1')"
-
-        def parsed(dates: tuple[str, ...]) -> str:
-            formats = ", ".join(quoted(date + clock) for clock in _CLOCKS for date in dates)
-            # %Y takes two digits too, which would put the record in the first century.
-            return f"CASE WHEN regexp_matches({odd}, '\\d{{4}}') THEN CAST(try_strptime({wall_clock}, [{formats}]) AS TIMESTAMP) END"
-
-        order = self.site.date_order
-        if order is None and (
-            example := self._first(column, f"regexp_matches({odd}, '^\\d\\d?[-/.]\\d\\d?[-/.]\\d{{4}}')")
-        ):
-            dmy, mdy = parsed(_ORDERS["dmy"]), parsed(_ORDERS["mdy"])
-            day_first = self._first(column, f"{dmy} IS NOT NULL AND {mdy} IS NULL")
-            if day_first is None and self._first(column, f"{mdy} IS NOT NULL AND {dmy} IS NULL") is None:
-                if self._first(column, f"{dmy} != {mdy}"):
-                    self._refuse(
-                        column,
-                        example,
-                        'could be day or month first. Set `date_order` to "dmy" or "mdy" in the site file.',
-                    )
-            order = "dmy" if day_first else "mdy"
-        reading = f"coalesce(CASE WHEN regexp_full_match({wall_clock}, '{_ISO}') THEN try_cast({wall_clock} AS TIMESTAMP) END, {parsed(_CLEAR_DATES + _ORDERS[order or 'dmy'])})"
+        clock = _wall_clock(odd)
+        spelt = _by_formats(odd, _CLEAR_DATES + _ORDERS[self.site.date_order or self._date_order(column)])
+        reading = f"CASE WHEN regexp_full_match({clock}, '{_ISO}') THEN try_cast({clock} AS TIMESTAMP) ELSE {spelt} END"
         # Midnights with an offset are dates. Moving them to another zone would pass them off as times of day.
         query = f"SELECT avg(regexp_matches({odd}, '[ T]00:00')::INT) FROM {self.staged}"
         if (self.database.execute(query).fetchall()[0][0] or 0) <= 0.5 and column.endswith("datetime"):
-            instant = f"try_cast(regexp_replace({odd}, ' ([+-]\\d\\d)', '\\1') AS TIMESTAMPTZ)"
-            reading = f"CASE WHEN {wall_clock} != {odd} AND {odd}[5] = '-' THEN CAST({instant} AS TIMESTAMP) ELSE {reading} END"
+            local = f"try_cast(regexp_replace({odd}, ' ([+-]\\d\\d)', '\\1') AS TIMESTAMPTZ)::TIMESTAMP"
+            reading = f"CASE WHEN {clock} != {odd} THEN {local} ELSE {reading} END"
         return f"({_seconds(reading)} + CASE WHEN contains({odd}, ':') THEN 0 ELSE {DAY - 1} END)"
+
+
+def _wall_clock(text: str) -> str:
+    return f"regexp_replace({text}, '{_OFFSET}', '\\1')"
+
+
+def _by_formats(text: str, dates: tuple[str, ...]) -> str:
+    formats = ", ".join(quoted(date + clock) for clock in _CLOCKS for date in dates)
+    parsed = f"try_strptime({_wall_clock(text)}, [{formats}])::TIMESTAMP"
+    # %Y takes two digits too, which would put the record in the first century.
+    return f"CASE WHEN year({parsed}) >= 1000 THEN {parsed} END"
 
 
 def _direct(column: str, kind: Kind, held: str) -> str | None:

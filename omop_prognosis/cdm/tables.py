@@ -10,6 +10,7 @@ from ibis import _
 from omop_prognosis.cdm import schema
 from omop_prognosis.cdm.concepts import Concepts
 from omop_prognosis.cdm.engine import Engine, column_types
+from omop_prognosis.cdm.measurements import with_results
 from omop_prognosis.clock import DAY, HOUR, calendar_day, day_end, day_start
 from omop_prognosis.concept_sets import ConceptSet
 from omop_prognosis.errors import UserError
@@ -34,6 +35,7 @@ class Tables:
         self.engine = engine
         self.notes: list[str] = []
         self.opened: dict[str, ibis.Table | None] = {}
+        self._events: dict[str, ibis.Table] = {}
         self._midnights: dict[tuple[str, str], tuple[float, float]] = {}
         self.concepts = Concepts(engine, sets, self.find, self.note)
 
@@ -155,13 +157,18 @@ class Tables:
         return self.engine.keep(joined.select(*kept, death=ibis.coalesce(_.recorded, _.death, _.discharged)))
 
     def event_rows(self, name: str) -> ibis.Table:
+        if name not in self._events:
+            self._events[name] = self._event_rows(name)
+        return self._events[name]
+
+    def _event_rows(self, name: str) -> ibis.Table:
         table, rows = schema.EVENT_TABLES[name], self.raw(name)
         rows = rows.mutate(
             time=self.when(name, table.when), concept=rows[table.concept], visit_id=rows.visit_occurrence_id
         )
         if name == "visit_occurrence":
             return rows.mutate(end=self.when(name, "visit_end"))
-        return rows
+        return with_results(rows) if name == "measurement" else rows
 
 
 def _completed(table: ibis.Table, name: str) -> ibis.Table:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from ibis import _
 
 from omop_prognosis.cdm.engine import connect
-from omop_prognosis.cdm.measurements import LAB_NUMBERS, Converter, with_results
+from omop_prognosis.cdm.measurements import LAB_NUMBERS, Converter
 from omop_prognosis.cdm.schema import AS_GIVEN, EVENT_TABLES, Domain, is_read
 from omop_prognosis.cdm.tables import NO_TIME, Tables, first_problem, sound
 from omop_prognosis.clock import DAY, NEVER, YEAR, day_end, day_start, start_of
@@ -166,15 +166,21 @@ class Cdm:
         rows = self.events(Domain.LAB)
         if concept_sets:
             rows = rows.filter(self.matches(rows.concept, *concept_sets))
-        return self.converter.convert(with_results(rows))
+        return self.converter.convert(rows)
 
     def lab(self, name: str) -> ibis.Table:
         """person_id, time, value and bound of a catalogue lab's possible results, in its standard unit."""
         if name not in LABS:
             raise UserError(f"No lab is named '{name}'. Choose from: {', '.join(LABS)}.")
-        rows = self.measurements(*(other for other, lab in LABS.items() if name in (other, lab.counts_as)))
-        rows = rows.filter(_.lab == LAB_NUMBERS[name], _.unit == 0, _.value.notnull())
-        return rows.select("person_id", "time", "value", "bound")
+        if name not in self._labs:
+            rows = self.measurements(*(other for other, lab in LABS.items() if name in (other, lab.counts_as)))
+            rows = rows.filter(_.lab == LAB_NUMBERS[name], _.unit == 0, _.value.notnull())
+            self._labs[name] = self.keep(rows.select("person_id", "time", "value", "bound"))
+        return self._labs[name]
+
+    @cached_property
+    def _labs(self) -> dict[str, ibis.Table]:
+        return {}
 
     def egfr_from_creatinine(self) -> ibis.Table:
         """As `lab`: CKD-EPI 2021 for each creatinine of an adult of known sex."""
@@ -194,7 +200,10 @@ class Cdm:
         return rows.select("person_id", "time").distinct()
 
     def as_given(self, name: str) -> ibis.Table:
-        """A table under the CDM's own column names, for OHDSI's cohort engine. Units are as given, and times are seconds."""
+        """A table under the CDM's own column names, for OHDSI's cohort engine.
+
+        Units are as given, and times are seconds.
+        """
         if not is_read(name + AS_GIVEN):
             raise UserError(f"The table `{name}` is not read. Generate this cohort in ATLAS, and use `cohort-table`.")
         rows = self.tables.find(name + AS_GIVEN)
@@ -214,7 +223,8 @@ class Cdm:
             rows = sound(self.checked("observation_period"))
             return rows.select("person_id", start=_.time, end=ibis.least(_.end, _.until))
         self.tables.note(
-            "There are no observation periods, so each is inferred: from a person's first record to their last, or death."
+            "There are no observation periods, so each is inferred: from a person's first record to their "
+            "last, or death."
         )
         times = [self.events(domain).select("person_id", "time") for domain in Domain if self.has(domain)]
         times.append(self.visits.filter(_.end < NEVER).select("person_id", time=_.end))

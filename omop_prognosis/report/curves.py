@@ -7,13 +7,14 @@ from omop_prognosis.evaluation.censoring import Labels, aalen_johansen
 from omop_prognosis.evaluation.estimators import net_benefit
 from omop_prognosis.privacy import SMALLEST_COUNT
 
-_MOST_STEPS = 25
 
+def _group_ends(ordered_by: np.ndarray, *kinds: np.ndarray, steps: int, fewest: int = SMALLEST_COUNT) -> list[int]:
+    """Cuts sorted rows into groups with enough of each kind, never inside a tie.
 
-def _group_ends(ordered_by: np.ndarray, *kinds: np.ndarray, steps: int = _MOST_STEPS) -> list[int]:
-    """Cuts sorted rows into groups with enough of each kind, never inside a tie. A short last group joins the one before."""
+    A short last group joins the one before.
+    """
     totals = [np.concatenate([[0], np.cumsum(kind)]) for kind in kinds]
-    least = [max(SMALLEST_COUNT, totals[0][-1] / steps), *[SMALLEST_COUNT] * (len(kinds) - 1)]
+    least = [max(fewest, totals[0][-1] / steps), *[fewest] * (len(kinds) - 1)]
     ends = [0]
     while True:
         end = max(np.searchsorted(total, total[ends[-1]] + need) for total, need in zip(totals, least, strict=True))
@@ -27,13 +28,15 @@ def _once_a_person(kind: np.ndarray, people: np.ndarray) -> np.ndarray:
 
 
 def risk_groups(
-    risk: np.ndarray, labels: Labels, people: np.ndarray, horizon: float, steps: int = _MOST_STEPS
+    risk: np.ndarray, labels: Labels, people: np.ndarray, horizon: float, steps: int, fewest: int
 ) -> pd.DataFrame:
     """Groups of patients from the highest risk down, with what each curve plots for them."""
     order = np.argsort(-risk)[: np.count_nonzero(~np.isnan(risk))]
     risk, labels, people = risk[order], labels.take(order), people[order]
     case, weight = labels.case(horizon), labels.weights(horizon)
-    ends = _group_ends(-risk, _once_a_person(case, people), _once_a_person(~case & (weight > 0), people), steps=steps)
+    ends = _group_ends(
+        -risk, _once_a_person(case, people), _once_a_person(~case & (weight > 0), people), steps=steps, fewest=fewest
+    )
     if not ends:
         return pd.DataFrame()
     starts = [0, *ends[:-1]]

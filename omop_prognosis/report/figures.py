@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from omop_prognosis.attribution import Importance
 from omop_prognosis.evaluation.estimators import net_benefit
+from omop_prognosis.privacy import SMALLEST_COUNT
 from omop_prognosis.report.curves import incidence, risk_groups
 from omop_prognosis.report.findings import Findings
 from omop_prognosis.report.words import days
@@ -84,7 +85,9 @@ def flow_chart(attrition: pd.DataFrame) -> Figure:
         axes.text(0.22, at, textwrap.fill(f"{title}: {remaining}", 60), ha="center", va="center", bbox=box)
         if at:
             axes.annotate("", (0.48, at - 0.5), (0.22, at - 0.5), arrowprops={"arrowstyle": "->", "color": "grey"})
-            axes.text(0.49, at - 0.5, textwrap.fill(f"{step if is_exclusion else 'Not'}: {removed}", 75), va="center")
+            axes.text(
+                0.49, at - 0.5, textwrap.fill(f"{step if is_exclusion else 'Others'}: {removed}", 75), va="center"
+            )
     return figure
 
 
@@ -114,21 +117,26 @@ def cumulative_incidence(findings: Findings) -> Figure:
     return figure
 
 
-def performance(findings: Findings, split: str) -> Figure | None:
+def performance(findings: Findings, split: str, public: bool = True) -> Figure | None:
+    """Unless `public`, there is a step for each event."""
     figure, (roc, precision, calibration, decision) = panels(2, 2, 7)
     rows = (findings.labels["split"] == split).to_numpy()
     data = findings.outcomes.take(rows), findings.labels["person_id"].to_numpy()[rows], findings.horizon
     prevalence, widest = None, 0.0
     for scores in (one for one in findings.scores if one.lookback == findings.leading.lookback):
-        groups = risk_groups(scores.risk[rows, -1], *data)
-        if len(groups) < 2:
+        groups = risk_groups(scores.risk[rows, -1], *data, *((25, SMALLEST_COUNT) if public else (500, 1)))
+        if len(groups) < 4:
             continue
         leads = scores is findings.leading
-        line = {"color": COLOURS[len(roc.lines) % len(COLOURS)], "linewidth": 2.2 if leads else 1, "marker": "."}
+        line = {
+            "color": COLOURS[len(roc.lines) % len(COLOURS)],
+            "linewidth": 2.2 if leads else 1,
+            "marker": "." * public,
+        }
         roc.plot([0, *groups["false_positive_rate"]], [0, *groups["sensitivity"]], label=scores.model, **line)
         precision.plot(groups["sensitivity"], groups["precision"], **line)
-        if scores.is_probability[-1]:
-            coarse = risk_groups(scores.risk[rows, -1], *data, steps=8)
+        coarse = risk_groups(scores.risk[rows, -1], *data, 8, SMALLEST_COUNT)
+        if scores.is_probability[-1] and len(coarse):
             calibration.errorbar(
                 coarse["predicted"], coarse["observed"], coarse["margin"] if leads else None, elinewidth=1, **line
             )

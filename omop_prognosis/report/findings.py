@@ -113,7 +113,10 @@ class Findings:
                 else "these data cannot tell the two apart"
             )
             lines.append(
-                f"Its ROC-AUC differs from that of its strongest rival, {rival.model}, by {estimate(gap)}: {reading}."
+                (
+                    f"Its ROC-AUC differs from that of its strongest rival, {rival.model}, on the same patients, by "
+                    f"{estimate(gap)}: {reading}."
+                )
             )
         return [*lines, self._calibration(split)]
 
@@ -129,18 +132,22 @@ class Findings:
         }
         faults = " and ".join(fault for fault, seen in signs.items() if seen)
         reading = f"It is not calibrated: its risks are {faults}" if faults else "There is no sign of miscalibration"
-        return f"{reading}. The slope is {estimate(slope)} and observed/expected is {estimate(ratio)}; 1 is ideal for both."
+        return (
+            f"{reading}. The slope is {estimate(slope)} and observed/expected is {estimate(ratio)}; 1 is ideal for "
+            "both."
+        )
 
     def warnings(self) -> list[str]:
         metrics = self.public.metrics
         suspect = metrics[metrics["note"].str.contains("leakage") & metrics["split"].isin(UNSEEN)]
-        found = [
-            f"{model} is near-perfect at {', '.join(f'{day:g}' for day in sorted(set(rows['horizon'])))} days. That is likely "
-            "leakage: check whether the outcome is already visible by the cutoff."
+        return [
+            f"{model} is near-perfect at {', '.join(f'{day:g}' for day in sorted(set(rows['horizon'])))} days. That "
+            "is likely leakage: check whether the outcome is already visible by the cutoff."
             for model, rows in suspect.groupby("model")
         ]
-        notes = {f"{bundle.name}: {note}": None for bundle in self.bundles for note in bundle.fitted.notes}
-        return [*found, *notes]
+
+    def model_notes(self) -> list[str]:
+        return list({f"{bundle.name}: {note}": None for bundle in self.bundles for note in bundle.fitted.notes})
 
     def summary(self) -> str:
         lines = [self.headline()]
@@ -153,4 +160,4 @@ class Findings:
                 f"    {self.title(one):<22} ROC-AUC {estimate(self.metric(one, split, 'roc_auc'))}"
                 for one in self.scores
             ]
-        return "\n".join(lines + self.warnings())
+        return "\n".join(lines + self.warnings() + self.model_notes())

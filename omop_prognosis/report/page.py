@@ -52,10 +52,15 @@ def write_report(findings: Findings, folder: RunFolder) -> None:
             ),
             "learning": saved("learning-curves", figures.learning_curves(histories) if histories else None),
         } | {split: saved(f"performance-{split}", figures.performance(findings, split)) for split in findings.splits}
-        for one in (one for one in findings.importance if one.method == "SHAP"):
-            (folder.patients / "figures" / f"shap-{one.model}.png").write_bytes(
-                figures.rendered(figures.shap_summary(one), "png")
-            )
+        private = {
+            f"shap-{one.model}": figures.shap_summary(one) for one in findings.importance if one.method == "SHAP"
+        }
+        curves = {
+            f"performance-{split}": figures.performance(findings, split, public=False) for split in findings.splits
+        }
+        for name, figure in (private | curves).items():
+            if figure:
+                (folder.patients / "figures" / f"{name}.png").write_bytes(figures.rendered(figure, "png"))
 
     characteristics, requested = tables.characteristics(findings), list(tables.requested(findings))
     write_csv(characteristics, folder.path / "tables" / "characteristics.csv")

@@ -53,7 +53,10 @@ def patient_figure(
             values, when = values[numeric], when[numeric]
             records.plot(
                 when,
-                row - 0.6 * (values - (values.max() + values.min()) / 2) / (np.ptp(values) or 1),
+                row
+                - 0.6
+                * (values - (values.max() + values.min()) / 2)
+                / max(np.ptp(values), 0.4 * np.abs(values).max(), 1e-9),
                 ".-",
                 color=colour,
                 linewidth=0.8,

@@ -38,7 +38,7 @@ def estimate(rows: pd.DataFrame) -> str:
         return HIDDEN if row["note"].startswith(HIDDEN) else "n/a"
     if row["metric"] in ("patients", "events"):
         return f"{row['value']:,.0f}"
-    digits = 2 if row["metric"] in _TWO_DECIMALS else 3
+    digits = 2 if row["metric"] in _TWO_DECIMALS else 4 if row["metric"].startswith("brier") else 3
     value, low, high = (f"{row[part]:z.{digits}f}" for part in ("value", "low", "high"))
     return value if pd.isna(row["low"]) else f"{value} ({low} to {high})"
 

@@ -1,4 +1,7 @@
-"""What really happens to each simulated person, whether or not the hospital sees it. Times are days from their entry."""
+"""What really happens to each simulated person, whether or not the hospital sees it.
+
+Times are days from their entry.
+"""
 
 from datetime import date
 

@@ -36,7 +36,8 @@ IRRELEVANT = {
     "procedure_occurrence": (903_000_000, 1000, 0.8),
     "measurement": (904_000_000, 200, 2.0),
 }
-# Each lab's chance at a routine visit, its mean, its change for each unit of eGFR below 60 and of COVID-19 severity, its noise.
+# Each lab's chance at a routine visit, its mean, its change for each unit of eGFR below 60 and of COVID-19 severity,
+# its noise.
 _PANEL = {
     "hemoglobin": (0.5, 13.6, -0.055, -0.2, 1.1),
     "potassium": (0.6, 4.2, 0.012, 0.05, 0.35),

@@ -25,11 +25,12 @@ Members = Mapping[str, tuple[Bundle, np.ndarray]]
 
 
 def requirements(study: Study) -> dict[str, list[str]]:
-    """The study's models, each after those that it builds on. This also checks every model's options."""
-    names = study.design.models
-    needs = {name: list(study.model(name).requires([other for other in names if other != name])) for name in names}
-    if absent := sorted({member for members in needs.values() for member in members} - set(names)):
-        raise UserError(f"Another model builds on '{absent[0]}'. Add it to `models`.")
+    """Each model to fit, after those that it builds on, which the study need not list. It checks their options too."""
+    needs: dict[str, list[str]] = {}
+    waiting = list(study.design.models)
+    for name in waiting:
+        needs[name] = list(study.model(name).requires([other for other in study.design.models if other != name]))
+        waiting += [member for member in needs[name] if member not in waiting]
     try:
         return {name: needs[name] for name in TopologicalSorter(needs).static_order()}
     except CycleError as cycle:
@@ -102,7 +103,8 @@ def fit_all(prepared: Prepared, work: Path) -> list[Result]:
                 task = make_task(
                     prepared, fold, lookback, work / str(number) / name, {key: done[key] for key in members}
                 )
-                title = f"{name} at {lookback:g} days' look-back" + (f", {fold.name}" if len(folds) > 1 else "")
+                title = f"{name}@{lookback:g}d" if len(design.lookbacks) > 1 else name
+                title += f", {fold.name}" if len(folds) > 1 else ""
                 bundle, held_out = done[name] = _fit_or_resume(task, name, title)
                 scores = results[name, lookback].scores if number else empty_scores(bundle, len(labels))
                 fill_scores(scores, fold.scored, bundle, bundle.outputs(prepared.timelines.take(fold.scored)))

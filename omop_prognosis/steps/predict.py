@@ -87,7 +87,7 @@ def eligible(study: Study, cdm: Cdm, now: int | None, person: int | None = None)
     own = table.drop_duplicates("person_id", keep="last").set_index("person_id")["left_out"]
     reason = (
         listed["reason"]
-        .combine_first(listed["person_id"].map(own))
+        .where(listed["reason"].notna(), listed["person_id"].map(own))
         .fillna(f"does not meet the rule of entry: {selection.entry}")
     )
     return selection.kept, listed.assign(reason=reason)[~listed["person_id"].isin(selection.kept["person_id"])]
@@ -104,12 +104,13 @@ def predict(
     study = bundles[0].study
     if study.cohort.looks_ahead:
         raise UserError(
-            f"The cohort of {study.design.name} looks ahead: it picks patients by records from after the cutoff, so it cannot "
-            "say whom to score. Train on a study whose cohort does not, or use `validate`."
+            f"The cohort of {study.design.name} looks ahead: it picks patients by records from after the cutoff, so "
+            "it cannot say whom to score. Train on a study whose cohort does not, or use `validate`."
         )
     if path and path.is_file() and not _holds_predictions(path):
         raise UserError(f"{path} already holds something other than predictions. Choose another --out.")
-    risks, reasons = [], []
+    risks: list[pd.DataFrame] = []
+    reasons: list[pd.DataFrame] = []
     with cdm_for_scoring(study, cdm, site, path, now) as (view, scratch):
         samples, others = eligible(study, view, now)
         if len(samples):
@@ -142,11 +143,11 @@ def _holds_predictions(path: Path) -> bool:
     import pyarrow.parquet
 
     try:
-        return COLUMNS == (
+        return (
             pd.read_csv(path, nrows=0).columns.tolist()
             if path.suffix.lower() == ".csv"
             else pyarrow.parquet.read_schema(path).names
-        )
+        ) == COLUMNS
     except ValueError:
         return not path.stat().st_size
 

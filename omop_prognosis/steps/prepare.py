@@ -134,17 +134,16 @@ class Prepared:
         people = everyone(self.cdm, splits.last_training_time(design))
         in_cohort = people["person_id"].isin(self.labels["person_id"])
         others = ~in_cohort & people["person_id"].isin(self.selection.population)
+        others &= design.split.use != "time"  # who stays outside the cohort is only known after the split date
         if (self.labels["split"] == "external").any():
             others &= people["care_site_id"].isin(splits.development_sites(design, self.labels))
         development = self.labels["person_id"][splits.final_fold(design, self.labels).development]
-        return people[others | people["person_id"].isin(development)]
+        people = people[others | people["person_id"].isin(development)]
+        return people[splits.drawn_for_training(design, people, None)]
 
     def pretraining(self, fold: splits.Fold) -> Timelines:
-        training = fold.development & ~fold.validation
-        if self.population is None:
-            return self.timelines.take(training)
-        barred = self.population.samples["person_id"].isin(self.labels["person_id"][~training])
-        return self.population.take(~barred.to_numpy())
+        people = self.timelines.take(fold.development) if self.population is None else self.population
+        return people.take(splits.drawn_for_training(self.study.design, people.samples, fold.number))
 
     def features(self) -> pd.DataFrame:
         """The study's feature set for every sample, fitted to the development patients if there are any."""
@@ -162,21 +161,23 @@ class Prepared:
     def require_enough(self, fold: splits.Fold) -> None:
         """Refuse what cannot be learnt, with the counts."""
         horizons, outcomes = self.study.design.horizons, self.outcomes
-        where = "The development set" if fold.name == splits.FINAL else f"The development set of {fold.name}"
+        where = "The development set" if fold.number is None else f"The development set of {fold.name}"
         labels, longest = outcomes.take(fold.development), horizons[-1]
         for horizon in horizons if len(labels) else ():
             if labels.still_in_view(horizon) < LEAST_IN_VIEW:
                 raise UserError(
-                    f"Too few patients are followed to day {horizon:g}: {(labels.days > horizon).sum()} of {len(labels)} "
-                    f"in development, and the longest follow-up is {labels.days.max():g} days. Shorten `horizons`."
+                    f"Too few patients are followed to day {horizon:g}: {(labels.days > horizon).sum()} of "
+                    f"{len(labels)} in development, and the longest follow-up is {labels.days.max():g} days. Shorten "
+                    "`horizons`."
                 )
         case = labels.case(longest)
         cases, controls = int(case.sum()), int((labels.known(longest) & ~case).sum())
         validating = int((outcomes.known(longest) & fold.validation).sum())
         if min(cases, controls) < FEWEST_EVENTS or not validating:
             raise UserError(
-                f"{where} has {len(labels)} samples: {cases} with the event by day {longest:g}, {controls} without it, and "
-                f"{validating} for validation. Training needs {FEWEST_EVENTS} with and without. Use more patients or a longer horizon."
+                f"{where} has {len(labels)} samples: {cases} with the event by day {longest:g}, {controls} without "
+                f"it, and {validating} for validation. Training needs {FEWEST_EVENTS} with and without. Use more "
+                "patients or a longer horizon."
             )
 
     def attrition(self) -> pd.DataFrame:

@@ -107,23 +107,27 @@ def _best(prepared: Prepared, results: Sequence[Result]) -> int | None:
     fold = splits.final_fold(design, prepared.labels)
     scored = np.array([~np.isnan(result.held_out[:, -1]) for result in results])
     share = scored[:, fold.validation[fold.development]].mean(axis=1)
-    rivals = np.flatnonzero(share >= 0.95 * share.max())
+    rivals: list[int] = np.flatnonzero(share >= 0.95 * share.max()).tolist()
     rows = scored[rivals].all(axis=0)
     labels = prepared.outcomes.take(fold.development).take(rows)
     case, weights = labels.case(design.horizons[-1]), labels.weights(design.horizons[-1])[:, None]
     if not case.any() or not weights[~case].any():
         return None
     aucs = [Ranking(results[rival].held_out[rows, -1], case)(weights)["roc_auc"][0] for rival in rivals]
-    return int(rivals[np.argmax(aucs)])
+    return rivals[int(np.argmax(aucs))]
 
 
 def pretrain(study: StudyLike, cdm: Source, out: Source, site: SiteFile = None, model: str | None = None) -> Path:
-    """Make `out` an encoder bundle, from training patients only. `model` defaults to the study's first that pre-trains."""
+    """Make `out` an encoder bundle, from training patients only.
+
+    `model` defaults to the study's first that pre-trains.
+    """
     study = load_study(study)
     name = next((name for name in ([model] if model else study.design.models) if study.model(name).pretrains), None)
     if name is None:
         raise UserError(
-            f"There is nothing to pre-train in {model or ', '.join(study.design.models)}. Name a sequence model with --model."
+            f"There is nothing to pre-train in {model or ', '.join(study.design.models)}. Name a sequence model "
+            "with --model."
         )
     with ranks.leading() as leads:
         if not leads:

@@ -61,7 +61,7 @@ def tokenize(
 ) -> Tokenized:
     """With a study, the tokenizer is fitted to training patients alone. Without one, every whole record is written."""
     loaded = None if study is None else load_study(study)
-    settings = {"use": tokenizer} if isinstance(tokenizer, str) else dict(tokenizer)
+    settings: dict[str, Any] = {"use": tokenizer} if isinstance(tokenizer, str) else dict(tokenizer)
     registry = loaded.registry if loaded else Registry()
     if loaded is None and "max_length" in registry.load("tokenizer", settings["use"]).model_fields:
         settings.setdefault("max_length", 0)

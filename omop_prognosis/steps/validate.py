@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def validate(model: Source, cdm: Source, out: Source, site: SiteFile = None, recalibrate: bool = False) -> Run:
-    """With `recalibrate`, half the people refit each model's calibration and thresholds, and the other half judge it."""
+    """With `recalibrate`, half the people refit the calibration and thresholds, and the other half judge them."""
     bundles = load_models(model)
     study = bundles[0].study
     with workspace("validate", study, cdm, out, site) as (view, folder):
@@ -37,8 +37,8 @@ def validate(model: Source, cdm: Source, out: Source, site: SiteFile = None, rec
         events = int(prepared.outcomes.case(study.design.horizons[-1])[refitting].sum())
         if recalibrate and events < FEWEST_EVENTS:
             raise UserError(
-                f"Recalibration needs {FEWEST_EVENTS} events in half the patients, and those {refitting.sum()} have {events}. "
-                "Validate without --recalibrate."
+                f"Recalibration needs {FEWEST_EVENTS} events in half the patients, and those {refitting.sum()} have "
+                f"{events}. Validate without --recalibrate."
             )
         prepared.labels.loc[refitting, "split"] = "validation"
         manifests = [(bundle.folders.public / MANIFEST).read_text(encoding="utf-8") for bundle in bundles]

@@ -56,14 +56,15 @@ def check_cohort(cohort: Cohort, cdm: str | Path, concept_sets: Mapping[str, Con
                 ]
                 _require(
                     decisions[0] == decisions[1],
-                    f"The cohort looks past its own cutoff: {len(decisions[0] ^ decisions[1])} samples appear or vanish when "
-                    "later records are removed. Decide from what is known at the cutoff, or set `looks_ahead`.",
+                    f"The cohort looks past its own cutoff: {len(decisions[0] ^ decisions[1])} samples appear or "
+                    "vanish when later records are removed. Decide from what is known at the cutoff, or set "
+                    "`looks_ahead`.",
                 )
     return with_timestamps(selection.kept[TIMES]).reset_index(drop=True)
 
 
 def _cuts(candidates: pd.DataFrame, cdm: Cdm) -> Iterator[pd.DataFrame]:
-    """Each candidate's first few cutoffs, and then everyone, candidate or not, at the times of a few of their records."""
+    """Each candidate's first few cutoffs, then everyone at the times of a few of their records."""
     position = candidates.groupby("person_id").cumcount()
     for number in range(min(position.max() + 1, _CUTOFFS_TRIED)):
         yield candidates[position == number][["person_id", "cutoff_time"]].rename(columns={"cutoff_time": "until"})

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -56,6 +58,7 @@ def _visit_rows(person: np.ndarray, visit_id: np.ndarray, is_visit: np.ndarray) 
     return np.append(rows[once], -1).astype(np.int32)[index[once].get_indexer(key)]
 
 
+@lru_cache(1 << 17)
 def _code_name(domain: int, concept: int, unit: int) -> str:
     name = f"{_DOMAIN_NAMES[domain]}:{_LAB_NAMES[-concept - 1] if concept < 0 and domain == Domain.LAB else concept}"
     return f"{name}/{'no-unit' if unit == UNKNOWN_SCALE else unit}" if unit else name
@@ -80,7 +83,7 @@ class Cutter:
         lengths = np.searchsorted(key, (person << _PERSON_SHIFT) + samples["cutoff_time"].to_numpy(), "right") - first
         batch = offsets_of(lengths + 1)[:-1] // (4 * BLOCK_ROWS)
         edges = [*np.flatnonzero(starts_of_runs(batch)), len(samples)]
-        for start, stop in zip(edges, edges[1:], strict=False):
+        for start, stop in pairwise(edges):
             yield self._cut(block, codes, samples.iloc[start:stop], first[start:stop], lengths[start:stop])
 
     def _cut(

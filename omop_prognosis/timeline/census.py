@@ -64,7 +64,10 @@ class Census:
         return whole
 
     def common(self, share: float = 0.0, most: int | None = None, domains: Iterable[Domain] = Domain) -> list[str]:
-        """The codes of at least `share` of the people, commonest first. A rarer one than ten people's could identify them."""
+        """The codes of at least `share` of the people, commonest first.
+
+        A rarer one than ten people's could identify them.
+        """
         least = max(SMALLEST_COUNT, share * self.people)
         prefixes = tuple(f"{domain.name}:" for domain in domains)
         names = [name for name, patients in self.patients.items() if patients >= least and name.startswith(prefixes)]

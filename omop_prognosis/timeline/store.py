@@ -166,9 +166,10 @@ class SparkStore(Store):
 
     def __init__(self, cdm: Cdm, people: pd.DataFrame) -> None:
         super().__init__(cdm, people)
-        self._spark: Any = cdm.engine
+        spark: Any = cdm.engine
+        self._spark = spark
         blocks = cdm.upload(pd.DataFrame({"person": np.arange(len(people)), "block": self.block_of}))
-        self._rows = self._spark.frame(self._spark.keep(ibis.union(*self.queries).join(blocks, "person")))
+        self._rows = spark.frame(spark.keep(ibis.union(*self.queries).join(blocks, "person")))
 
     def map(self, job: Job, arguments: Mapping[int, Any]) -> Iterator[Any]:
         spark = self._spark

@@ -44,12 +44,14 @@ class Timelines:
     def within(self, lookback: float | None) -> "Timelines":
         return replace(self, lookback=lookback)
 
-    def earlier(self, rows: np.ndarray, cutoffs: np.ndarray) -> "Timelines":
-        """New samples from the samples at `rows`. A cutoff can move back, never forward."""
+    def earlier(self, rows: np.ndarray, cutoffs: np.ndarray, lead: np.ndarray | int = 0) -> "Timelines":
+        """New samples from those at `rows`, with the index `lead` seconds before the cutoff.
+
+        No cutoff moves forward.
+        """
         samples = self.samples.iloc[rows]
         moved = np.minimum(cutoffs, samples["cutoff_time"].to_numpy())
-        index = np.minimum(moved, samples["index_time"].to_numpy())
-        return Timelines.of(self._store, samples.assign(index_time=index, cutoff_time=moved), self.lookback)
+        return Timelines.of(self._store, samples.assign(index_time=moved - lead, cutoff_time=moved), self.lookback)
 
     def without(self, codes: Sequence[Sequence[str]]) -> "Timelines":
         """The same samples, each without the events of its own list of codes."""

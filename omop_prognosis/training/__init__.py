@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from omop_prognosis.training.metrics import PAPER_METRICS as PAPER_METRICS
     from omop_prognosis.training.metrics import compute_metrics as compute_metrics
     from omop_prognosis.training.metrics import load_metric as load_metric
+    from omop_prognosis.training.model import Lesson as Lesson
     from omop_prognosis.training.model import SequenceModel as SequenceModel
     from omop_prognosis.training.model import Size as Size
     from omop_prognosis.training.modules import GivenEmbeddings as GivenEmbeddings

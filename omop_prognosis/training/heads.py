@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from omop_prognosis.evaluation.censoring import Labels
 
+_TEACHER_WEIGHT = 0.5
+
 
 @dataclass(frozen=True)
 class Hazards:
@@ -22,7 +24,10 @@ class Hazards:
         return [f"{cause} by day {horizon:g}" for horizon in self.horizons for cause in ("event", "competing")]
 
     def targets(self, labels: Labels) -> np.ndarray:
-        """By interval: neither, event, competing. Censoring inside an interval counts as the part of it that was seen."""
+        """By interval: neither, event, competing.
+
+        Censoring inside an interval counts as the part of it that was seen.
+        """
         edges = np.array([0, *self.horizons], float)
         ending = np.searchsorted(edges[1:], labels.days)[:, None] == np.arange(len(self.horizons))
         seen = np.clip((labels.days[:, None] - edges[:-1]) / np.diff(edges), 0, 1)
@@ -43,11 +48,11 @@ class Hazards:
     def loss(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return -(self.log_chances(logits).flatten(1) * targets).sum(dim=1).mean()
 
-    def risks(self, logits: torch.Tensor) -> np.ndarray:
-        """The cumulative incidence, which cannot fall from one horizon to the next."""
-        chances = self.log_chances(logits).double()
+    def log_risks(self, logits: torch.Tensor) -> torch.Tensor:
+        """Of the cumulative incidence, which cannot fall from one horizon to the next."""
+        chances = self.log_chances(logits)
         reached = chances[:, :, 0].cumsum(dim=1) - chances[:, :, 0]
-        return (reached + chances[:, :, 1]).exp().cumsum(dim=1).clamp(max=1).numpy()
+        return (reached + chances[:, :, 1]).logcumsumexp(dim=1).clamp(max=0)
 
 
 @dataclass(frozen=True)
@@ -70,11 +75,22 @@ class Binary:
     def loss(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy(logits.float(), targets)
 
-    def risks(self, logits: torch.Tensor) -> np.ndarray:
-        return logits.double().softmax(dim=1)[:, 1:].numpy()
+    def log_risks(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits.float().log_softmax(dim=1)[:, 1:]
 
 
 Head = Hazards | Binary
+
+
+def taught_loss(head: Head, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The head's own loss. Columns of `targets` beyond its own are a teacher's log odds, to stay near."""
+    own = 3 * len(head.horizons) if isinstance(head, Hazards) else 2
+    loss = head.loss(logits, targets[:, :own])
+    if targets.shape[1] == own:
+        return loss
+    log_risks = head.log_risks(logits)
+    odds, taught = log_risks - torch.log1p(-log_risks.exp().clamp(max=1 - 1e-6)), targets[:, own:]
+    return loss + _TEACHER_WEIGHT * functional.huber_loss(odds, torch.where(taught.isnan(), odds.detach(), taught))
 
 
 def heads_for(horizons: Sequence[float], per_horizon: bool) -> list[Head]:

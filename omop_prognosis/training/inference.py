@@ -69,16 +69,18 @@ class FittedSequenceModel(Fitted):
         for rows, batch in self._batches(timelines):
             for head, found in zip(self.heads, risks, strict=True):
                 if head.subfolder in self.networks:
-                    found[rows] = head.risks(self.networks[head.subfolder](**batch).logits.cpu())
+                    found[rows] = head.log_risks(self.networks[head.subfolder](**batch).logits).cpu().double().exp()
         return np.hstack(risks)
 
     @torch.inference_mode()
     def explain(self, timelines: Timelines) -> Explanation:
-        """The last layer's attention from [CLS] to each code, averaged over heads."""
+        """The last layer's attention to each code, averaged over heads and over the positions that attend."""
         network, parts = self.networks[""], []
         network.set_attn_implementation("eager")
         for rows, batch in self._batches(timelines):
-            attention = network(**batch, output_attentions=True).attentions[-1][:, :, 0].mean(dim=1).cpu().numpy()
+            attention = network(**batch, output_attentions=True).attentions[-1].mean(dim=1)
+            present = batch["attention_mask"][..., None]
+            attention = ((attention * present).sum(dim=1) / present.sum(dim=1)).cpu().numpy()
             codes = self.tokenizer.codes_at(batch["input_ids"].cpu().numpy())
             row, position = np.nonzero(codes)
             parts.append(

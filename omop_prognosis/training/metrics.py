@@ -36,7 +36,8 @@ class PrognosisMetric(evaluate.Metric):
         weights = np.ones((len(risk), 1)) if sample_weight is None else np.asarray(sample_weight, float)[:, None]
         with np.errstate(divide="ignore", invalid="ignore"):
             found = Ranking(risk, case)(weights) | at_threshold(risk >= threshold, case, None)(weights)
-        return {self.config_name: float(found[_OUR_NAMES.get(self.config_name, self.config_name)][0])}
+        name = str(self.config_name)
+        return {name: float(found[_OUR_NAMES.get(name, name)][0])}
 
 
 def load_metric(name: str) -> PrognosisMetric:

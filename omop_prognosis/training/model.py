@@ -16,6 +16,8 @@ import transformers
 from pydantic import Field, model_validator
 
 from omop_prognosis.errors import UserError
+from omop_prognosis.evaluation.censoring import Labels
+from omop_prognosis.evaluation.estimators import log_odds
 from omop_prognosis.folder import write_json
 from omop_prognosis.hub import load_model
 from omop_prognosis.interfaces import Fitted, Folders, Model, Task, Tokenizer
@@ -42,6 +44,18 @@ class Size:
     learning_rate: float
     batch_size: int = 32
     patience: int = 3
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One stage of fine-tuning."""
+
+    stage: str
+    timelines: Timelines
+    labels: Labels
+    epochs: int
+    learning_rate: float
+    teacher: np.ndarray | None = None  # another model's risks, a column for each of the study's horizons
 
 
 class SequenceModel(Model):
@@ -80,7 +94,7 @@ class SequenceModel(Model):
         return self
 
     def spelt_out(self) -> dict[str, Any]:
-        return super().spelt_out() | vars(self.shape) | {"tokenizer": {"use": self.default_tokenizer, **self.tokenizer}}
+        return vars(self.shape) | super().spelt_out() | {"tokenizer": {"use": self.default_tokenizer, **self.tokenizer}}
 
     @property
     def pretrains(self) -> bool:
@@ -101,6 +115,12 @@ class SequenceModel(Model):
     def masking_collator(self, tokenizer: EventTokenizer) -> Callable[..., Any]:
         return MaskingCollator(len(tokenizer.tokens))
 
+    def lessons(self, task: Task) -> list[Lesson]:
+        shape, rows = self.shape, ~task.validation
+        return [
+            Lesson("fine-tuning", task.timelines.take(rows), task.labels.take(rows), shape.epochs, shape.learning_rate)
+        ]
+
     def _tokenizer(self, registry: Registry) -> Tokenizer:
         return registry.build("tokenizer", {"use": self.default_tokenizer, **self.tokenizer})
 
@@ -111,7 +131,6 @@ class SequenceModel(Model):
         return Job(
             patience=shape.patience,
             batch_size=shape.batch_size,
-            learning_rate=shape.learning_rate,
             weight_decay=self.weight_decay,
             seed=task.seed,
             **parts,
@@ -142,6 +161,7 @@ class SequenceModel(Model):
                 head=None,
                 folder=task.shared / "checkpoints",
                 epochs=shape.pretrain_epochs,
+                learning_rate=shape.learning_rate,
             )
         network.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
@@ -159,9 +179,15 @@ class SequenceModel(Model):
             raise UserError(f"{self.encoder} is not an encoder for this model. Make one with `pretrain --model NAME`.")
         people = bundle.folders.public / PRETRAINING_PEOPLE
         if not people.exists():
-            note = "Whether the encoder was pre-trained on this study's test patients cannot be checked: their ids stay with it."
+            note = (
+                "Whether the encoder was pre-trained on this study's test patients cannot be checked: their ids "
+                "stay with it."
+            )
         elif shared := int(np.isin(task.untouchable, pd.read_parquet(people)["person_id"]).sum()):
-            note = f"The encoder was pre-trained on {shown(shared)} of this study's test patients, so test scores may flatter."
+            note = (
+                f"The encoder was pre-trained on {shown(shared)} of this study's test patients, so test scores may "
+                "flatter."
+            )
         else:
             note = "None of this study's test patients has the id of one that the encoder was pre-trained on."
         log.warning(note)
@@ -172,6 +198,7 @@ class SequenceModel(Model):
         encoder, notes = self._encoder(task)
         tokenizer = self._tokenizer(folders.registry).load(encoder)
         history, trained = json.loads((encoder / RECORD).read_text(encoding="utf-8"))["history"], []
+        lessons = self.lessons(task)
         for head in heads_for(task.horizons, self.per_horizon):
             case = task.labels.case(head.horizons[-1])
             if not case[~task.validation].any():
@@ -179,7 +206,7 @@ class SequenceModel(Model):
                     f"No model was trained for day {head.horizons[-1]:g}: no training patient had the event by then."
                 )
                 continue
-            network, epochs = self._fine_tune(task, head, encoder, tokenizer)
+            network, epochs = self._fine_tune(task, lessons, head, encoder, tokenizer)
             network.save_pretrained(folders.public / head.subfolder)
             history += epochs
             trained.append(head.subfolder)
@@ -190,30 +217,44 @@ class SequenceModel(Model):
         return held_out
 
     def _fine_tune(
-        self, task: Task, head: Head, encoder: Path, tokenizer: EventTokenizer
+        self, task: Task, lessons: Sequence[Lesson], head: Head, encoder: Path, tokenizer: EventTokenizer
     ) -> tuple[Any, list[dict[str, Any]]]:
         scratch = task.scratch / (head.subfolder or "longest")
         scratch.mkdir(exist_ok=True)
-        targets = head.targets(task.labels)
-        informative = targets.any(axis=1)
-        sets = {
-            name: tokenizer.dataset(
-                task.timelines.take(rows), scratch / f"{name}.arrow", pd.DataFrame({"labels": list(targets[rows])})
-            )
-            for name, rows in {
-                "training": informative & ~task.validation,
-                "validation": informative & task.validation,
-            }.items()
-        }
+
+        def dataset(name: str, timelines: Timelines, labels: Labels, teacher: np.ndarray | None = None) -> Any:
+            targets = head.targets(labels)
+            informative = targets.any(axis=1)
+            if teacher is not None:
+                odds = log_odds(teacher[:, np.searchsorted(task.horizons, head.horizons)])
+                targets = np.hstack([targets, odds], dtype=np.float32)
+            beside = pd.DataFrame({"labels": list(targets[informative])})
+            return tokenizer.dataset(timelines.take(informative), scratch / f"{name}.arrow", beside)
+
+        validation = dataset("validation", task.timelines.take(task.validation), task.labels.take(task.validation))
         transformers.set_seed(task.seed)
         names = dict(enumerate(head.names))
         network = self.classifier.from_pretrained(
             encoder, use_safetensors=True, id2label=names, label2id={name: at for at, name in names.items()}
         )
-        network.classifier.bias.data = torch.tensor(head.starting_bias(targets[~task.validation]), dtype=torch.float32)
-        stage = f"fine-tuning for day {head.horizons[0]:g}" if self.per_horizon else "fine-tuning"
-        parts = {"collator": PaddingCollator(), "folder": scratch / "checkpoints", "epochs": self.shape.epochs}
-        return self._train(task, stage=stage, model=network, head=head, **sets, **parts)
+        bias = head.starting_bias(head.targets(lessons[-1].labels))
+        network.classifier.bias.data = torch.tensor(bias, dtype=torch.float32)
+        history = []
+        for lesson in lessons:
+            network, epochs = self._train(
+                task,
+                stage=f"{lesson.stage} for day {head.horizons[0]:g}" if self.per_horizon else lesson.stage,
+                model=network,
+                training=dataset(lesson.stage, lesson.timelines, lesson.labels, lesson.teacher),
+                validation=validation,
+                collator=PaddingCollator(),
+                head=head,
+                folder=scratch / lesson.stage,
+                epochs=lesson.epochs,
+                learning_rate=lesson.learning_rate,
+            )
+            history += epochs
+        return network, history
 
     def load(self, folders: Folders, horizons: Sequence[float]) -> Fitted:
         _quieten()
@@ -247,8 +288,8 @@ class SequenceModel(Model):
         if seconds < _WORTH_A_WARNING and self.size != "paper":
             return None
         return (
-            f"will take up to about {seconds / 3600:,.1f} hours on this CPU, less if it stops early. To make it smaller, "
-            "add --set options.{name}.size=laptop, or name fewer horizons or look-backs"
+            f"will take up to about {seconds / 3600:,.1f} hours on this CPU, less if it stops early. To make it "
+            "smaller, add --set options.{name}.size=laptop, or name fewer horizons or look-backs"
         )
 
 

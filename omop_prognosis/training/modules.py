@@ -19,7 +19,7 @@ def masked_token_loss(
 
 
 class GivenEmbeddings(nn.Module):
-    """Takes the place of `BertEmbeddings` in a model that makes its own `inputs_embeds` and has no position embedding."""
+    """Replaces `BertEmbeddings` in a model that makes its own `inputs_embeds`, with no position embedding."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()

@@ -46,7 +46,7 @@ class Encoded:
 
 
 class EventTokenizer(PreTrainedTokenizer):
-    """`state["tokens"]` lists the vocabulary after the five special tokens. A code's token is its name."""
+    """`state["tokens"]` lists the vocabulary after the five special tokens. Codes come last, under their own names."""
 
     vocab_files_names = {"state_file": "event_tokenizer.json"}
     model_input_names = ["input_ids", "attention_mask"]
@@ -57,6 +57,7 @@ class EventTokenizer(PreTrainedTokenizer):
         self.tokens = [*SPECIAL_TOKENS.values(), *self.state["tokens"]]
         self.ids = {token: number for number, token in enumerate(self.tokens)}
         self.code_ids = {token: number for token, number in self.ids.items() if ":" in token}
+        self.first_code_id = min(self.code_ids.values(), default=len(self.tokens))
         super().__init__(**SPECIAL_TOKENS | kwargs)
 
     def encode_timeline(self, timeline: Timeline) -> Encoded:
@@ -64,7 +65,7 @@ class EventTokenizer(PreTrainedTokenizer):
 
     def codes_at(self, input_ids: np.ndarray) -> np.ndarray:
         """For each position, the id of the code that it speaks of, or 0."""
-        return np.where(input_ids >= min(self.code_ids.values(), default=len(self.tokens)), input_ids, 0)
+        return np.where(input_ids >= self.first_code_id, input_ids, 0)
 
     def ids_of(self, tokens: Iterable[str]) -> np.ndarray:
         return np.array([self.ids[token] for token in tokens], np.int32)

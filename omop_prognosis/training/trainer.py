@@ -16,7 +16,7 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 
 from omop_prognosis import ranks
 from omop_prognosis.errors import UserError
-from omop_prognosis.training.heads import Binary, Head
+from omop_prognosis.training.heads import Binary, Head, taught_loss
 
 log = logging.getLogger(__name__)
 History = list[dict[str, Any]]
@@ -89,12 +89,14 @@ class Job:
 
     def _loss(self, outputs: Any, labels: torch.Tensor, num_items_in_batch: Any = None) -> torch.Tensor:
         assert self.head
-        return self.head.loss(outputs.logits, labels)
+        return taught_loss(self.head, outputs.logits, labels)
 
     def _train(self, checkpoint: Path | None) -> None:
-        metrics = None
+        metrics: Any = None
         if isinstance(self.head, Binary):
-            from omop_prognosis.training.metrics import compute_metrics as metrics
+            from omop_prognosis.training.metrics import compute_metrics  # `evaluate` is slow to import
+
+            metrics = compute_metrics
         trainer = Trainer(
             self.model,
             self.arguments(),
@@ -121,6 +123,10 @@ class _Watcher(TrainerCallback):
         if state.is_world_process_zero:
             processes = f" on {args.world_size} processes" if args.world_size > 1 else ""
             log.info(f"  {self.job.stage}: {len(self.job.training):,} sequences, {args.device.type}{processes}")
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **kwargs: Any) -> None:
+        if hasattr(model, "after_step"):
+            model.after_step(optimizer.param_groups[0]["lr"])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES:

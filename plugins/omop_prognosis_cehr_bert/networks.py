@@ -34,7 +34,10 @@ class CehrEmbeddings(GivenEmbeddings):
         self.mix = nn.Linear(config.hidden_size + 2 * _TIME_WIDTH, config.hidden_size)
 
     def embed(self, input_ids: torch.Tensor, token_type_ids: torch.Tensor, times: torch.Tensor) -> torch.Tensor:
-        """`times` holds weeks since 1970, the age then, and the age at the cutoff. Both are scaled to centred decades."""
+        """`times` holds weeks since 1970, the age then, and the age at the cutoff.
+
+        Both are scaled to centred decades.
+        """
         concept = self.word_embeddings(input_ids) + self.segment_embeddings(token_type_ids)
         time, age = self.time((times[..., :1] - _WEEKS_TO_2015) / 522), self.age((times[..., 1:2] - 60) / 10)
         return self.mix(torch.cat([concept, time.sin(), age.sin()], dim=-1)).tanh()

@@ -43,7 +43,7 @@ def register_studies() -> dict[str, dict[str, Any]]:
             "horizons": [730, 1095, 1460],
             "split": {"test": 0.3},
             "options": {
-                "proq-bert": {"pretrain_epochs": 1, "epochs": 6},
+                "proq-bert": {"pretrain_epochs": 1, "landmarks": 20_000},
                 "cehr-bert": {"size": "laptop", "epochs": 2, "tokenizer": {"max_length": 96}},
             },
         },

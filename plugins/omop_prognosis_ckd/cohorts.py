@@ -95,11 +95,13 @@ class CkdPaper(_LowEgfr):
         cases = labels[(labels["status"] == "event") & (labels["days"] <= horizons[0])]
         lost = (labels["status"] == "censored") & (labels["days"] <= horizons[-1])
         return [
-            f"All {shown_roughly(len(labels))} patients are dated at a low eGFR that a clinic recognises as chronic only "
-            f"{self.persistence_days} days later, so each is known to have lived that long. `predict` refuses this cohort.",
-            f"Of {shown_roughly(len(cases))} cases by day {horizons[0]:g}, {shown_roughly(int((cases['days'] == 0).sum()))} "
-            "were already in stage 5 on day 0. Finding them is recognition, not prediction.",
-            f"{shown_roughly(int(lost.sum()))} patients who were lost to follow-up or died by day {horizons[-1]:g} are dropped "
-            f"at that horizon, {shown_roughly(int((lost & (labels['cause'] == 'death')).sum()))} of them for death. "
-            "That overstates risk and leaves an easier contrast.",
+            f"All {shown_roughly(len(labels))} patients are dated at a low eGFR that a clinic recognises as chronic "
+            f"only {self.persistence_days} days later, so each is known to have lived that long. `predict` refuses "
+            "this cohort.",
+            f"Of {shown_roughly(len(cases))} cases by day {horizons[0]:g}, "
+            f"{shown_roughly(int((cases['days'] == 0).sum()))} were already in stage 5 on day 0. Finding them is "
+            "recognition, not prediction.",
+            f"{shown_roughly(int(lost.sum()))} patients who were lost to follow-up or died by day {horizons[-1]:g} "
+            f"are dropped at that horizon, {shown_roughly(int((lost & (labels['cause'] == 'death')).sum()))} of them "
+            "for death. That overstates risk and leaves an easier contrast.",
         ]

@@ -36,7 +36,7 @@ def days(results: ibis.Table, threshold: float | ibis.Column, key: str = "person
 
 
 def first_confirmed_run(daily: ibis.Table, persistence: int, key: str = "person_id") -> ibis.Table:
-    """`key`, onset, confirmed, and the values on those two days, of the first run below that lasts `persistence` days."""
+    """`key`, onset, confirmed, and the values on those two days, of the first run below that persists."""
     so_far = ibis.cumulative_window(group_by=key, order_by="day")
     rows = daily.mutate(run=_.below.ifelse(0, 1).sum().over(so_far)).filter(_.below)
     run = ibis.cumulative_window(group_by=[key, "run"], order_by="day")

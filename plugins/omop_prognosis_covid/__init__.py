@@ -44,7 +44,9 @@ def register_studies() -> dict[str, dict[str, Any]]:
         },
         "covid-paper": {
             "extends": "covid",
-            "description": "Dialysis or death in adults admitted with COVID-19, by the protocol of the Mount Sinai paper.",
+            "description": (
+                "Dialysis or death in adults admitted with COVID-19, by the protocol of the Mount Sinai paper."
+            ),
             "cohort": {"use": "covid-paper"},
             "censored": "drop",
             "max_missing": 0.3,

@@ -87,8 +87,9 @@ class Covid(Cohort):
         for domain, what in ((Domain.LAB, "labs"), (Domain.VISIT, "visits")):
             if not cdm.has_times(domain):
                 raise UserError(
-                    f"Most {what} in this CDM have no time of day, or there are none, so there is no telling what was known "
-                    f"{self.hours} hours after admission. This study needs measurement_datetime and visit_start_datetime."
+                    f"Most {what} in this CDM have no time of day, or there are none, so there is no telling what "
+                    f"was known {self.hours} hours after admission. This study needs measurement_datetime and "
+                    "visit_start_datetime."
                 )
         early = _.known.between(_.index_time, _.cutoff_time)
         rows = self._first_stays(cdm).join(cdm.persons.select("person_id", "birth"), "person_id")
@@ -121,12 +122,12 @@ class CovidPaper(Covid):
             f"{shown_roughly(int((over['status'] == 'event').sum()))} patients had died and "
             f"{shown_roughly(int((over['status'] == 'competing').sum()))} had gone home by hour {self.hours}, when the "
             "prediction is made. The protocol keeps them, although their outcome was known.",
-            f"A test up to 48 hours after admission counts, so some of the {shown_roughly(len(labels))} patients were not yet "
-            "known to have COVID-19. `predict` refuses this cohort.",
-            f"Patients with many missing features are dropped (see the flow chart), as are {shown_roughly(int(lost.sum()))} "
-            "whose observation ended in hospital. A clinic cannot drop either.",
-            "This run departs from the paper in three ways: percentile intervals replace its normal ones, which are far too "
-            "narrow; paired differences replace its ANOVA; and its calendar window is a setting.",
+            f"A test up to 48 hours after admission counts, so some of the {shown_roughly(len(labels))} patients "
+            "were not yet known to have COVID-19. `predict` refuses this cohort.",
+            "Patients with many missing features are dropped (see the flow chart), as are "
+            f"{shown_roughly(int(lost.sum()))} whose observation ended in hospital. A clinic cannot drop either.",
+            "This run departs from the paper in three ways: percentile intervals replace its normal ones, which are "
+            "far too narrow; paired differences replace its ANOVA; and its calendar window is a setting.",
         ]
 
 

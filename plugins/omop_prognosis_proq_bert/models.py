@@ -1,14 +1,16 @@
 """ProQ-BERT as model plugins."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 import torch
+from pydantic import Field
 from transformers import BertConfig, BertForSequenceClassification
 
 from omop_prognosis import Task, Timelines, UserError
-from omop_prognosis.training import EventTokenizer, PaddingCollator, SequenceModel, Size
+from omop_prognosis.training import EventTokenizer, Lesson, PaddingCollator, SequenceModel, Size
+from omop_prognosis_proq_bert.landmarks import landmarks
 from omop_prognosis_proq_bert.networks import (
     MaskedPositionBert,
     ProqBertConfig,
@@ -66,29 +68,55 @@ class ValueMaskingCollator(PaddingCollator):
 
 
 class ProqBert(SequenceModel):
-    """One position for each code's series, and one model of hazards for all horizons."""
+    """One position for each code's series, one model of hazards for all horizons, and a tree model as its teacher."""
 
     sizes: ClassVar = {
         "paper": _PAPER,
-        "laptop": Size(2, 4, 64, pretrain_epochs=5, epochs=12, learning_rate=1e-3, batch_size=64, patience=4),
+        "laptop": Size(2, 4, 64, pretrain_epochs=2, epochs=3, learning_rate=3e-3, batch_size=64, patience=2),
     }
     default_tokenizer: ClassVar = "proq-series"
     pretrainer: ClassVar = ProqBertForMaskedLM
     classifier: ClassVar = ProqBertForSequenceClassification
     weight_decay: ClassVar = 0.01
 
+    landmarks: int = Field(100_000, ge=0)  # further samples from the training patients' other dates
+    teacher: str = "xgboost"  # a model whose risks it learns beside the outcomes; "" for none
+
+    @property
+    def pretrains(self) -> bool:
+        return True  # landmarks need whole records, even with a borrowed encoder
+
+    def requires(self, others: Sequence[str]) -> Sequence[str]:
+        return [self.teacher] if self.teacher else []
+
     def config(self, tokenizer: EventTokenizer, **shared: Any) -> ProqBertConfig:
         return ProqBertConfig(
             channels=len(CHANNELS),
+            first_code_id=tokenizer.first_code_id,
             intermediate_size=2 * shared["hidden_size"],
             attention_probs_dropout_prob=0.0,
+            hidden_dropout_prob=0.0,
             **shared,
         )
 
     def corpus(self, task: Task) -> Timelines:
-        return task.timelines.take(~task.validation).within(max(task.study.design.lookbacks))
+        """A look-back's worth of each record: up to the person's cutoff if they have one, else to their last record."""
+        people = task.pretraining.samples.reset_index()[["index", "person_id", "cutoff_time"]]
+        rows = people.merge(
+            task.timelines.samples.astype({"cutoff_time": "Int64"}), "left", "person_id", suffixes=("_last", "")
+        )
+        cutoffs = rows["cutoff_time"].fillna(rows["cutoff_time_last"]).to_numpy("int64")
+        return task.pretraining.earlier(rows["index"].to_numpy(), cutoffs).within(max(task.study.design.lookbacks))
 
     def masking_collator(self, tokenizer: EventTokenizer) -> Callable[..., Any]:
-        return ValueMaskingCollator(
-            tokenizer.ids["[MASK]"], min(tokenizer.code_ids.values(), default=len(tokenizer.tokens))
-        )
+        return ValueMaskingCollator(tokenizer.ids["[MASK]"], tokenizer.first_code_id)
+
+    def lessons(self, task: Task) -> list[Lesson]:
+        """Landmarks first. They are not the cohort's own samples, so the last word goes to those."""
+        lessons = super().lessons(task)
+        if self.landmarks and len((extra := landmarks(task, self.landmarks))[0]):
+            rate = lessons[0].learning_rate
+            lessons = [Lesson("landmarks", *extra, 1, rate), replace(lessons[0], learning_rate=rate / 3)]
+        if not self.teacher:
+            return lessons
+        return [replace(lesson, teacher=task.members[self.teacher][0].risks(lesson.timelines)) for lesson in lessons]

@@ -13,7 +13,7 @@ from transformers import (
     BertForMaskedLM,
     BertForSequenceClassification,
 )
-from transformers.modeling_outputs import MaskedLMOutput
+from transformers.modeling_outputs import MaskedLMOutput, SequenceClassifierOutput
 
 from omop_prognosis.training import GivenEmbeddings, masked_token_loss
 
@@ -38,7 +38,9 @@ class ProqBertConfig(BertConfig):
 
     model_type = "proq-bert"
     channels: int = 1
-    series_dropout: float = 0.15
+    series_dropout: float = 0.03
+    shrinkage: float = 0.3
+    first_code_id: int = 0
 
 
 class SeriesEmbeddings(GivenEmbeddings):
@@ -46,49 +48,55 @@ class SeriesEmbeddings(GivenEmbeddings):
 
     def __init__(self, config: ProqBertConfig) -> None:
         super().__init__(config)
+        self.config = config
         self.value_embeddings = nn.Embedding(config.vocab_size * config.channels, config.hidden_size)
-        self.series_dropout = config.series_dropout
 
     def inputs(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, quantile_ids: torch.Tensor, values: torch.Tensor
-    ) -> dict[str, torch.Tensor]:
+    ) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+        """The encoder's inputs, and the part of them that comes from the numbers."""
         channels = values.shape[-1]
         rows = input_ids.view(-1, 1) * channels + torch.arange(channels, device=values.device)
         weight = self.value_embeddings.weight
         numbers = nn.functional.embedding_bag(rows, weight, per_sample_weights=values.view(-1, channels), mode="sum")
-        embeds = (
-            self.word_embeddings(input_ids) + self.word_embeddings(quantile_ids) + numbers.view(*input_ids.shape, -1)
-        )
+        numbers = numbers.view(*input_ids.shape, -1)
+        embeds = self.word_embeddings(input_ids) + self.word_embeddings(quantile_ids) + numbers
         if self.training:
-            kept = torch.rand_like(values[..., 0]) >= self.series_dropout
+            kept = torch.rand_like(values[..., 0]) >= self.config.series_dropout
             kept[:, 0] = True
             attention_mask = attention_mask * kept
-        return {"inputs_embeds": embeds, "attention_mask": attention_mask}
+        return {"inputs_embeds": embeds, "attention_mask": attention_mask}, numbers
+
+    @torch.no_grad()
+    def shrink(self, learning_rate: float) -> None:
+        """A group-lasso step. Codes and numbers that predict nothing fade out, as a tree would never split on them."""
+        for rows in (self.value_embeddings.weight, self.word_embeddings.weight[self.config.first_code_id :]):
+            length = rows.norm(dim=1, keepdim=True).clamp(min=1e-9)
+            rows *= (1 - self.config.shrinkage * learning_rate / length).clamp(min=0)
 
 
-class ProqBertForMaskedLM(BertForMaskedLM):
+class _OverSeries:
     config_class = ProqBertConfig
     accepts_loss_kwargs = False
+    bert: Any
 
     def __init__(self, config: ProqBertConfig) -> None:
-        super().__init__(config)
+        super().__init__(config)  # type: ignore[call-arg]
         self.bert.embeddings = SeriesEmbeddings(config)
-        self.post_init()
+        self.bert.pooler = None
+        self.post_init()  # type: ignore[attr-defined]
 
+    def after_step(self, learning_rate: float) -> None:
+        self.bert.embeddings.shrink(learning_rate)
+
+
+class ProqBertForMaskedLM(_OverSeries, BertForMaskedLM):
     def forward(self, labels: torch.Tensor, **series: torch.Tensor) -> MaskedLMOutput:
-        hidden = self.bert(**self.bert.embeddings.inputs(**series)).last_hidden_state
+        hidden = self.bert(**self.bert.embeddings.inputs(**series)[0]).last_hidden_state
         return MaskedLMOutput(*masked_token_loss(self.cls, hidden, labels))
 
 
-class ProqBertForSequenceClassification(BertForSequenceClassification):
-    config_class = ProqBertConfig
-    accepts_loss_kwargs = False
-
-    def __init__(self, config: ProqBertConfig) -> None:
-        super().__init__(config)
-        self.bert.embeddings = SeriesEmbeddings(config)
-        self.post_init()
-
+class ProqBertForSequenceClassification(_OverSeries, BertForSequenceClassification):
     def forward(
         self,
         input_ids: torch.Tensor,
@@ -97,9 +105,15 @@ class ProqBertForSequenceClassification(BertForSequenceClassification):
         values: torch.Tensor,
         labels: torch.Tensor | None = None,
         output_attentions: bool = False,
-    ) -> Any:
-        inputs = self.bert.embeddings.inputs(input_ids, attention_mask, quantile_ids, values)
-        return super().forward(**inputs, labels=labels, output_attentions=output_attentions)
+    ) -> SequenceClassifierOutput:
+        inputs, numbers = self.bert.embeddings.inputs(input_ids, attention_mask, quantile_ids, values)
+        encoded = self.bert(**inputs, output_attentions=output_attentions)
+        present = inputs["attention_mask"][..., None]
+        # The numbers also reach the head directly, because layer norms flatten the extremes that matter most.
+        pooled = (encoded.last_hidden_state * present).sum(dim=1) / present.sum(dim=1) + (numbers * present).sum(dim=1)
+        logits = self.classifier(pooled)
+        loss = None if labels is None else nn.functional.cross_entropy(logits, labels)
+        return SequenceClassifierOutput(loss=loss, logits=logits, attentions=encoded.attentions)
 
 
 AutoConfig.register(ProqBertConfig.model_type, ProqBertConfig)

@@ -96,7 +96,7 @@ class FittedEnsemble(Fitted):
     def predict(self, timelines: Timelines) -> np.ndarray:
         """A member that leaves a patient unscored gives its weight to the others."""
         odds = np.ma.masked_invalid(log_odds(np.stack([member.risks(timelines) for member in self.members])))
-        return expit(np.ma.average(odds, axis=0, weights=list(self.weights.values())).filled(np.nan))
+        return expit(np.ma.filled(np.ma.average(odds, axis=0, weights=list(self.weights.values())), np.nan))
 
     def missing(self, timelines: Timelines) -> list[str]:
         return sorted({name for member in self.members for name in member.fitted.missing(timelines)})

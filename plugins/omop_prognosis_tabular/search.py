@@ -58,7 +58,10 @@ def cross_validate(
     race: bool,
     seed: int,
 ) -> tuple[Settings, list[Any]]:
-    """The settings with the least held-out log loss, and their fit in each fold. A `race` halves the field at each fold."""
+    """The settings with the least held-out log loss, and their fit in each fold.
+
+    A `race` halves the field at each fold.
+    """
     losses: dict[int, float] = dict.fromkeys(range(len(candidates)), 0.0)
     fits: dict[int, list[Any]] = {number: [] for number in losses}
     for fold in range(folds):
