@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,7 +15,9 @@ from omop_prognosis.options import require_format
 
 FORMAT = 1
 MARKER = "run.json"
+_MADE_BY_A_RUN = ("models", "figures", "tables", "patients/work", "patients/models", "patients/figures")
 _LOCK = ".lock"
+_NO_ROOM = 64 * 1024
 
 
 @contextmanager
@@ -77,9 +80,9 @@ class RunFolder:
         self.mark(finished=False)
         if not same:
             self._fingerprint.unlink(missing_ok=True)
-            for made in (self.work, self.patients / "models", self.path / "models"):
-                if made.exists():
-                    shutil.rmtree(made)
+            for made in _MADE_BY_A_RUN if marker["command"] != "cohort" else ():
+                if (self.path / made).exists():
+                    shutil.rmtree(self.path / made)
             with atomically(self._fingerprint) as partial:
                 partial.write_text(fingerprint)
         self.work.mkdir(exist_ok=True)
@@ -93,9 +96,9 @@ class RunFolder:
 def run_folder(out: str | Path, command: str) -> Iterator[RunFolder]:
     folder = RunFolder(Path(out), command)
     path, marker = folder.path, read_marker(folder.path)
-    is_new = not marker
+    is_new, existed = not marker, path.exists()
     leftovers = {f".{MARKER}.partial", ".DS_Store"}
-    if is_new and path.exists() and (path.is_file() or {entry.name for entry in path.iterdir()} - leftovers):
+    if is_new and existed and (path.is_file() or {entry.name for entry in path.iterdir()} - leftovers):
         raise UserError(f"{path} already holds something else. Choose a new or empty folder for --out.")
     if marker and marker["command"] not in (command, "cohort"):
         raise UserError(f"{path} holds the output of `{marker['command']}`. Choose another --out.")
@@ -115,13 +118,18 @@ def run_folder(out: str | Path, command: str) -> Iterator[RunFolder]:
             _make_private(folder)
             folder.mark(finished=True)
         shutil.rmtree(folder.work, ignore_errors=True)
+    except Exception as error:
+        # Libraries that write from Rust or C++ each report a full disk with an error of their own.
+        if re.search("No space left|File too large|quota", str(error)) or shutil.disk_usage(path).free < _NO_ROOM:
+            raise UserError(f"There is no room left in {path}. Make some, and give the same command again.") from None
+        raise
     finally:
         shutil.rmtree(folder.scratch, ignore_errors=True)
         lock.release()
         if is_new and not folder.claimed:
             shutil.rmtree(folder.patients)
             (path / MARKER).unlink()
-            with suppress(OSError):
+            if not existed:
                 path.rmdir()
 
 

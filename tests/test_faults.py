@@ -73,7 +73,7 @@ def test_a_run_killed_at_each_stage_resumes_to_the_same_results(study, hospital,
 
 def test_a_run_that_ran_out_of_room_resumes(study, hospital, unbroken, tmp_path):
     def little_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000))
 
     arguments = ["run", study, "--cdm", hospital, "--out", tmp_path]
     assert "same command again" in command(*arguments, fails=True, preexec_fn=little_room).stderr

@@ -51,7 +51,7 @@ class KidneyFailure(_EgfrOutcome):
         before = (
             days(results.filter(_.bound == 0), self.threshold).join(samples, "person_id").filter(_.day <= _.index_time)
         )
-        baseline = before.filter(_.day == _.day.max().over(group_by="sample"))
+        baseline = before.mutate(latest=_.day.max().over(group_by="sample")).filter(_.day == _.latest)
         # A fall of exactly this much counts.
         baseline = baseline.select("sample", "person_id", "index_time", limit=_.value * (1 - decline) + 1e-9)
         after = results.join(baseline, "person_id").filter(_.time > _.index_time)

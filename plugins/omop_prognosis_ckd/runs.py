@@ -31,7 +31,7 @@ def days(results: ibis.Table, threshold: float | ibis.Column, key: str = "person
         day=day_end(_.time), value=(_.bound == -2).ifelse(_.value - _JUST_BELOW, _.value)
     )
     medians = rows.group_by(key, "day", "fallback").aggregate(value=_.value.median(), threshold=_.threshold.min())
-    medians = medians.filter(_.fallback == _.fallback.min().over(group_by=[key, "day"]))
+    medians = medians.mutate(best=_.fallback.min().over(group_by=[key, "day"])).filter(_.fallback == _.best)
     return medians.select(key, "day", "value", below=_.value < _.threshold)
 
 
@@ -42,5 +42,5 @@ def first_confirmed_run(daily: ibis.Table, persistence: int, key: str = "person_
     run = ibis.cumulative_window(group_by=[key, "run"], order_by="day")
     rows = rows.mutate(onset=_.day.min().over(run), onset_value=_.value.first().over(run))
     rows = rows.filter(_.day >= _.onset + persistence * DAY)
-    rows = rows.filter(_.day == _.day.min().over(group_by=key))
+    rows = rows.mutate(first=_.day.min().over(group_by=key)).filter(_.day == _["first"])
     return rows.select(key, "onset", "onset_value", confirmed=_.day, confirmed_value=_.value)
