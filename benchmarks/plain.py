@@ -12,7 +12,7 @@ from timing import OURS, Cost, hospital, process, report
 
 def startup(work: Path) -> None:
     def best(*arguments: object, fails: bool = False) -> Cost:
-        return min((process(work, *arguments, fails=fails) for _ in range(3)), key=lambda cost: cost.seconds)
+        return Cost(min(process(work, *arguments, fails=fails).seconds for _ in range(3)))
 
     baseline = best(sys.executable, "-c", "from transformers import Trainer")
     report("`--help`, beside importing `Trainer`", best(*OURS, "--help"), baseline)

@@ -13,9 +13,6 @@ BENCHMARKS = {
     "meds-etl": "peers:meds_etl",
     "cehrbert-data": "peers:cehrbert_data",
     "covid-search": "plain:covid_search",
-    "pretraining": "neural:pretraining",
-    "ckd-tasks": "neural:ckd_tasks",
-    "predict": "neural:predict",
     "scale": "plain:scale",
 }
 

@@ -49,6 +49,7 @@ def dated(first, second):
         "Lab export, March\n\n" + CLEAN.replace("8840\n", "8840\n\n,,,,\nNULL,NA,,\\N, \n"),
         "\n".join(",".join(f'"{cell}"' for cell in line.split(",")) for line in CLEAN.splitlines()),
         CLEAN.replace("8840", "8840.0"),
+        CLEAN.replace("1.5", "1.500").replace("2.25", "\uff12.\uff12\uff15"),
         CLEAN.replace("1.5,8840", "132.6,8749").replace("2.25,8840", "198.9,"),
         dated("25/03/2020 14:30", "02/04/2020 09:05"),
         dated("3/25/2020 2:30 PM", "4/2/2020 9:05 AM"),
@@ -87,6 +88,26 @@ def test_the_site_file_settles_what_is_ambiguous(tmp_path):
     text = dated("01/02/2020 10:00", "03/04/2020 10:00").replace(",", ";").replace("1.5", "1,500").replace("2.25", "2")
     found = creatinines(folder_with(tmp_path, text), op.Site(date_order="dmy", decimal_mark=","))
     assert found == [(BIG, "2020-02-01 10:00:00", 1.5), (BIG + 1, "2020-04-03 10:00:00", 2)]
+
+
+def test_numbers_and_bounds_in_text(tmp_path):
+    def read(*pairs):
+        cdm = TinyCdm().person(1)
+        for day, (number, source) in enumerate(pairs, 1):
+            cdm.lab(1, "ast", f"2020-01-0{day}", number, value_source_value=source)
+        with op.open_cdm(cdm.write(tmp_path)) as view:
+            return view.fetch(view.lab("ast")).sort_values("time")[["value", "bound"]].to_numpy().tolist()
+
+    assert read(("1 200,5", ""), ("1.300,5", ""), ("<= 7,5", "")) == [[1200.5, 0], [1300.5, 0], [7.5, -1]]
+    assert read(("1,200.5", "<b>high</b>"), ("1.125", " > 1.125"), ("#N/A", "9 U/L")) == [
+        [1200.5, 0],
+        [1.125, 2],
+        [9, 0],
+    ]
+    with pytest.raises(op.UserError, match="could be a decimal mark"):
+        read(("1.200", ""), ("7,5", ""))
+    assert read(("see note", "")) == []
+    assert "text that is no number" in op.check(None, tmp_path)["units"][0]["fate"]
 
 
 def test_a_bad_value_a_million_rows_in(tmp_path):
@@ -182,7 +203,7 @@ def test_check_counts_every_dropped_row(tmp_path):
     assert found["tables"]["drug_exposure"] == {"read": 0, "kept": 0, "dropped": {}}
     assert {(row["lab"], row["unit"], row["fate"].split()[0]) for row in found["units"]} == {
         *(("creatinine", "mg/dL", "used"), ("creatinine", "umol/L", "used")),
-        *(("creatinine", "mg/dL", "impossible"), ("crp", "none", "not")),
+        *(("creatinine", "mg/dL", "impossible"), ("crp", "none", "not"), ("egfr", "mL/min/1.73m2", "used")),
     }
     assert (found["concept_sets"]["creatinine"], found["concept_sets"]["egfr"]) == (3, 0)
     assert "The cohort is empty" in found["study"]["problem"]

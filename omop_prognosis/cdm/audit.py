@@ -40,10 +40,13 @@ def lab_values(cdm: Cdm) -> pd.DataFrame:
     """All rows of each catalogue lab, kept or not, by the unit given, and what became of their values."""
     rows = cdm.tables.event_rows("measurement").filter(lambda rows: cdm.matches(rows.concept, *LABS))
     # Labs have few distinct values, so it is far cheaper to convert each once.
-    rows = rows.group_by("concept", "unit_concept_id", "unit_source_value", "value").aggregate(alike=_.count())
+    rows = rows.group_by(
+        "concept", "unit_concept_id", "unit_source_value", "value", worded=_.value_text.notnull()
+    ).aggregate(alike=_.count())
     rows = cdm.converter.convert(rows)
     fate = ibis.cases(
         (rows.impossible, "impossible value set aside"),
+        (rows.value.isnull() & rows.worded, "not converted: value_as_number holds text that is no number"),
         (rows.value.isnull(), "no number"),
         (rows.unit == UNKNOWN_SCALE, "not converted: set default_units in the site file"),
         (rows.unit != 0, "not converted: set local_units in the site file"),

@@ -15,6 +15,7 @@ LAB_NUMBERS = {name: number for number, name in enumerate(LABS, 1)}
 _OPERATORS = {4171756: -2, 4171754: -1, 4171755: 1, 4172704: 2}
 _SIGNS = {"<=": -1, "≤": -1, "<": -2, ">=": 1, "≥": 1, ">": 2}
 _NUMBER = r"^\s*[<>≤≥]?=?\s*(-?[0-9]{0,30}\.?[0-9]{1,30}([eE][-+]?[0-9]{1,2})?)(\s+[a-zA-Zµ%].*|\s*%?)$"
+_SIGN = r"^\s*([<>≤≥]=?)\s*-?\.?[0-9]"
 _HUGE = 1e30
 
 
@@ -24,10 +25,10 @@ def with_results(rows: ibis.Table) -> ibis.Table:
     number = rows.value_as_number
     parsed = text.re_search(_NUMBER).ifelse(text.re_extract(_NUMBER, 1).nullif(""), ibis.null("string"))
     value = ibis.coalesce((number.abs() < _HUGE).ifelse(number, ibis.null("float64")), parsed.cast("float64"))
-    written = ibis.cases(*((text.lstrip().startswith(sign), bound) for sign, bound in _SIGNS.items()), else_=0)
-    # Most text starts with a digit, and the comparison spares it the six tests.
-    written = ((text >= "0") & (text < ":") & ~text.contains("<") & ~text.contains(">")).ifelse(0, written)
-    bound = rows.operator_concept_id.cases(*_OPERATORS.items(), else_=text.isnull().ifelse(0, written))
+    sign = text.re_extract(_SIGN, 1).cases(*_SIGNS.items(), else_=0)
+    # Most text starts with a digit, and the comparison spares it the pattern.
+    written = (text.isnull() | text.substr(0, 1).isin(list("0123456789"))).ifelse(0, sign)
+    bound = rows.operator_concept_id.cases(*_OPERATORS.items(), else_=written)
     return rows.mutate(value=value, bound=bound.cast("int16"), text=text)
 
 

@@ -20,6 +20,8 @@ _NULLS = r"('', 'null', 'na', 'n/a', '#n/a', 'nan', 'nat', 'none', '\n', '<na>',
 _ISO = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?)?"
 _OFFSET = r"(:\d\d(?:\.\d+)?) ?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
 _DAY_OR_MONTH_FIRST = r"^\d\d?[-/.]\d\d?[-/.]\d{4}"
+_WIDE_DIGITS = "".join(map(chr, [*range(0xFF10, 0xFF1A), 0xFF0E]))
+_GROUPING = r"\b[ ''\x{a0}\x{202f}\x{2009}](\d{3})\b"
 _CLOCKS = (
     "",
     " %H:%M:%S",
@@ -69,7 +71,8 @@ class Typist:
             query = f"FROM {self.staged}"
             typed = {column: self._finished(column, kinds[column]) if column in texts else column for column in held}
             if "value_as_number" in texts:
-                typed["value_text"] = self._number_text("value_as_number")
+                text = self._number_text("value_as_number")
+                typed["value_text"] = f"CASE WHEN try_cast({text} AS DOUBLE) IS NULL THEN {text} END"
         listing = ", ".join(f"{sql} AS {column}" for column, sql in typed.items())
         self.database.execute(f"CREATE TEMP VIEW {view} AS SELECT {listing} FROM ({query})")
 
@@ -84,7 +87,7 @@ class Typist:
     def _finished(self, column: str, kind: Kind) -> str:
         odd, usual = f"{column}_odd", f"{column}_usual"
         if kind is Kind.NUMBER:
-            return usual
+            return f"coalesce({usual}, try_cast({self._number_text(column)} AS DOUBLE))"
         if self._first(column) is None:
             return usual
         if kind in (Kind.DATE, Kind.DATETIME):
@@ -99,27 +102,30 @@ class Typist:
         return f"coalesce({usual}, {reading})"
 
     def _number_text(self, column: str) -> str:
-        """Text such as "<15" or "1,5", with a point as its decimal mark."""
-        odd, mark = f"{column}_odd", self.site.decimal_mark
-        if mark is None and (example := self._first(column, f"regexp_full_match({odd}, '[^a-zA-Z]*\\d,\\d[\\d.,]*')")):
-            if self._first(column, f"regexp_full_match({odd}, '[^a-zA-Z,]*\\d,(\\d\\d?|\\d{{4,}})|-?0,\\d+')"):
-                mark = ","
-            elif self._has_fractions(column) or self._first(column, f"regexp_matches({odd}, ',\\d{{3}}[.,]\\d')"):
-                mark = "."
-            else:
-                self._refuse(
-                    column, example, "has a comma that could be a decimal mark. Set `decimal_mark` in the site file."
-                )
-        if mark != ",":
-            return f"regexp_replace({odd}, ',(\\d{{3}})', '\\1', 'g')"
-        example = self._first(column, f"regexp_full_match({odd}, '-?[1-9]\\d{{0,2}},\\d{{3}}')")
-        if example and self.site.decimal_mark is None and self._has_fractions(column):
-            self._refuse(column, example, "mixes decimal points and commas. Use one of them.")
-        return f"replace(CASE WHEN contains({odd}, ',') THEN replace({odd}, '.', '') ELSE {odd} END, ',', '.')"
+        """Text such as "<15" or "1 200,5", with a point as its decimal mark and no grouping."""
+        plain = f"translate({column}_odd, '{_WIDE_DIGITS}', '0123456789.')"
+        text = f"regexp_replace({plain}, '{_GROUPING}', '\\1', 'g')"
+        if (self.site.decimal_mark or self._decimal_mark(column, text)) == ",":
+            return f"replace(regexp_replace({text}, '\\.(\\d{{3}})\\b', '\\1', 'g'), ',', '.')"
+        return f"regexp_replace({text}, ',(\\d{{3}})', '\\1', 'g')"
 
-    def _has_fractions(self, column: str) -> bool:
+    def _decimal_mark(self, column: str, text: str) -> str:
+        """Whichever the column's own numbers prove. "1,500" and "1.500" prove nothing."""
+
+        def first(pattern: str) -> str | None:
+            return self._first(column, f"regexp_full_match({text}, '[^a-zA-Z0-9]*({pattern})')")
+
+        if not first(r"[\d.]+,[\d.,]+"):
+            return "."
         query = f"SELECT 1 FROM {self.staged} WHERE {column}_usual != round({column}_usual) LIMIT 1"
-        return self.database.execute(query).fetchone() is not None
+        point = self.database.execute(query).fetchone() or first(r"[\d,]+,\d{3}[.,]\d+")
+        comma = first(r"[\d.]+,(\d\d?|\d{4,})|0,\d+|\d+\.\d{3},\d+")
+        # Beside decimal commas, a point may still be a decimal point from another system.
+        marks = ",." if bool(point) == bool(comma) else "." if comma else ""
+        if marks and (example := first(rf"[1-9]\d{{0,2}}[{marks}]\d{{3}}")):
+            remedy = "Set `decimal_mark` in the site file."
+            self._refuse(column, example, f"has a comma or point that could be a decimal mark or not. {remedy}")
+        return "," if comma else "."
 
     def _date_order(self, column: str) -> str:
         """Whichever of day first and month first the column's own dates prove."""
@@ -181,7 +187,8 @@ def _as_text(column: str, kind: Kind, held: str) -> str:
 
 def _usual(text: str, kind: Kind) -> str:
     if kind is Kind.NUMBER:
-        return f"try_cast({text} AS DOUBLE)"
+        grouped = f"regexp_full_match({text}, ' *-?[1-9]\\d{{0,2}}\\.\\d{{3}} *')"  # 1.500 may be fifteen hundred
+        return f"CASE WHEN NOT {grouped} THEN try_cast({text} AS DOUBLE) END"
     if kind in (Kind.INTEGER, Kind.KEY):  # the cast alone would round 1.5 and expand 9e15
         return f"CASE WHEN CAST(try_cast({text} AS BIGINT) AS VARCHAR) = {text} THEN try_cast({text} AS BIGINT) END"
     seconds = _seconds(f"try_cast({text} AS TIMESTAMP)")
