@@ -54,10 +54,8 @@ def _for_peers(cdm: Path) -> Path:
         if "person_id" in columns and path.stem != "truth":
             more = _MORE_COLUMNS.get(path.stem, "")
             duckdb.sql(
-                (
-                    f"COPY (SELECT *, {more} FROM '{path}') TO '{folder / path.stem}' (FORMAT parquet, "
-                    "FILE_SIZE_BYTES '32MB')"
-                )
+                f"COPY (SELECT *, {more} FROM '{path}') TO '{folder / path.stem}' (FORMAT parquet, "
+                "FILE_SIZE_BYTES '32MB')"
             )
             codes += [
                 f"SELECT DISTINCT {column} AS id FROM '{path}'" for column in columns if column.endswith("concept_id")

@@ -113,10 +113,8 @@ class Findings:
                 else "these data cannot tell the two apart"
             )
             lines.append(
-                (
-                    f"Its ROC-AUC differs from that of its strongest rival, {rival.model}, on the same patients, by "
-                    f"{estimate(gap)}: {reading}."
-                )
+                f"Its ROC-AUC differs from that of its strongest rival, {rival.model}, on the same patients, by "
+                f"{estimate(gap)}: {reading}."
             )
         return [*lines, self._calibration(split)]
 

@@ -17,7 +17,7 @@ def demo(out: str | Path = "demo") -> dict[str, Run]:
     """Runs every study named `NAME-demo` into the folder `NAME`."""
     folder, registry = Path(out), Registry()
     cdm = folder / "cdm"
-    if not (cdm / "truth.parquet").exists():
+    if not (cdm / "concept_ancestor.parquet").exists():  # the last file that `simulate` writes
         if folder.exists() and (folder.is_file() or any(folder.iterdir())):
             raise UserError(f"{folder} already holds something else. Choose a new or empty folder for --out.")
         log.info(f"Simulating a hospital of {_PATIENTS:,} patients in {cdm}.")

@@ -12,7 +12,7 @@ _REACH_BACK = 0.6  # of the look-back, before the person's own cutoff
 
 
 def landmarks(task: Task, most: int) -> tuple[Timelines, Labels]:
-    """About `most` samples from before each training patient's follow-up ends, labelled with the days left from there."""
+    """About `most` samples from before training patients' follow-up ends, labelled with the days left from there."""
     samples, labels = task.timelines.samples[~task.validation], task.labels.take(~task.validation)
     people = samples.assign(end=samples["index_time"] + labels.days * DAY, row=np.arange(len(samples)))
     people = people.drop_duplicates("person_id").set_index("person_id")
