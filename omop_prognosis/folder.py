@@ -56,6 +56,7 @@ class RunFolder:
         self.scratch = self.patients / "scratch"  # gone when the command ends
         self.work = self.patients / "work"  # kept until the job has finished, so that it can resume
         self.claimed = False
+        self.best: str | None = None  # the model folder that development patients chose
         self._fingerprint = self.patients / "fingerprint"
 
     def claim(self, fingerprint: str, again: bool = False) -> bool:
@@ -89,7 +90,8 @@ class RunFolder:
         return True
 
     def mark(self, finished: bool) -> None:
-        write_json(self.path / MARKER, {"omop_prognosis_format": FORMAT, "command": self.command, "finished": finished})
+        marker = {"omop_prognosis_format": FORMAT, "command": self.command, "finished": finished, "best": self.best}
+        write_json(self.path / MARKER, marker)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -165,6 +166,13 @@ def test_validate_reports_what_the_site_lacks_and_a_site_file_mends_it(covid_run
     for step in (op.validate, op.predict):
         with pytest.raises(op.UserError, match="covers only 0%"):
             step(model, bare, tmp_path / "refused.csv")
+
+
+def test_validating_a_run_leads_with_the_model_that_it_chose(covid_run, hospital, tmp_path):
+    def headline(run):
+        return re.search(r"\S+ is the best of 2 models", (run.path / "report.html").read_text())[0]
+
+    assert headline(op.validate(covid_run.path, hospital, tmp_path)) == headline(covid_run)
 
 
 def test_recalibration_is_judged_on_other_patients(every_model, tmp_path):

@@ -83,7 +83,9 @@ def run(study: StudyLike, cdm: Source, out: Source, site: SiteFile = None, model
             prepared.write(folder, names)
             results = fit_all(prepared, folder.work)
             bundles = [keep_bundle(result.bundle, folder) for result in results]
-            publish(prepared, folder, bundles, [result.scores for result in results], _best(prepared, results))
+            best = _best(prepared, results)
+            folder.best = None if best is None else bundles[best].folders.public.name
+            publish(prepared, folder, bundles, [result.scores for result in results], best)
     return Run(Path(out))
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 from omop_prognosis.bundle import MANIFEST
 from omop_prognosis.coverage import Coverage
 from omop_prognosis.errors import UserError
+from omop_prognosis.folder import read_marker
 from omop_prognosis.hub import load_models
 from omop_prognosis.privacy import write_csv
 from omop_prognosis.splits import lottery
@@ -23,7 +24,8 @@ log = logging.getLogger(__name__)
 def validate(model: Source, cdm: Source, out: Source, site: SiteFile = None, recalibrate: bool = False) -> Run:
     """With `recalibrate`, half the people refit the calibration and thresholds, and the other half judge them."""
     bundles = load_models(model)
-    study = bundles[0].study
+    study, chosen = bundles[0].study, read_marker(Path(model)).get("best")
+    best = next((at for at, bundle in enumerate(bundles) if bundle.folders.public.name == chosen), None)
     with workspace("validate", study, cdm, out, site) as (view, folder):
         prepared = Prepared.of(study, view, external=True)
         prepared.gather(folder.scratch)
@@ -57,5 +59,5 @@ def validate(model: Source, cdm: Source, out: Source, site: SiteFile = None, rec
                     outputs[refitting], prepared.outcomes.take(refitting), people[refitting], at_another_site=True
                 )
             fill_scores(scores[position], np.ones(len(people), bool), bundle, outputs)
-        publish(prepared, folder, bundles, scores, None, findings, with_cards=recalibrate)
+        publish(prepared, folder, bundles, scores, best, findings, with_cards=recalibrate)
     return Run(Path(out))

@@ -224,7 +224,7 @@ class SequenceModel(Model):
 
         def dataset(name: str, timelines: Timelines, labels: Labels, teacher: np.ndarray | None = None) -> Any:
             targets = head.targets(labels)
-            informative = targets.any(axis=1)
+            informative = targets.sum(axis=1) > 0
             if teacher is not None:
                 odds = log_odds(teacher[:, np.searchsorted(task.horizons, head.horizons)])
                 targets = np.hstack([targets, odds], dtype=np.float32)

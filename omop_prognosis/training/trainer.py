@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from omop_prognosis import ranks
 from omop_prognosis.errors import UserError
@@ -97,7 +98,7 @@ class Job:
             from omop_prognosis.training.metrics import compute_metrics  # `evaluate` is slow to import
 
             metrics = compute_metrics
-        trainer = Trainer(
+        trainer = _Trainer(
             self.model,
             self.arguments(),
             self.collator,
@@ -109,6 +110,13 @@ class Job:
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+
+
+class _Trainer(Trainer):
+    def _get_train_sampler(self, train_dataset: Any = None) -> LengthGroupedSampler:
+        """The stock sampler, given a list. Given a dataset's column, it spends much of each epoch reading lengths."""
+        lengths = self.train_dataset.data["length"].to_pylist()
+        return LengthGroupedSampler(self.args.train_batch_size, lengths=lengths)
 
 
 class _Watcher(TrainerCallback):
