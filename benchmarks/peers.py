@@ -1,4 +1,4 @@
-"""`tokenize` beside meds_etl and cehrbert-data, each in an environment of its own."""
+"""`tokenize` beside meds_etl, which gets an environment of its own."""
 
 import shutil
 import subprocess
@@ -8,11 +8,6 @@ from pathlib import Path
 import duckdb
 from timing import OURS, Cost, hospital, process, report
 
-# cehrbert-data pins Spark 3.1, which runs on neither Python 3.11 nor Java 17.
-_PACKAGES = {
-    "meds": [["meds_etl==0.3.11", "polars==1.44.2"]],
-    "cehr": [["cehrbert-data==0.2.3"], ["pyspark==3.5.5", "pandas<3", "numpy<2", "pyarrow<18"]],
-}
 _EVENTS = {
     "condition_occurrence": "condition",
     "drug_exposure": "drug",
@@ -33,17 +28,16 @@ _MORE_COLUMNS = {
 }
 
 
-def _environment(work: Path, name: str) -> Path:
-    folder = work / name
+def _meds_programs(work: Path) -> Path:
+    folder = work / "meds"
     if not folder.exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        for packages in _PACKAGES[name]:
-            subprocess.run([folder / "bin/pip", "install", "-q", *packages], check=True)
+        subprocess.run([folder / "bin/pip", "install", "-q", "meds_etl==0.3.11", "polars==1.44.2"], check=True)
     return folder / "bin"
 
 
 def _for_peers(cdm: Path) -> Path:
-    """The same rows, in parts, with the columns and the full `concept` table that the peers need. This is not timed."""
+    """The same rows, in parts, with the columns and the full `concept` table that the peer needs. This is not timed."""
     folder = cdm.with_name(f"{cdm.name}-peers")
     if folder.exists():
         return folder
@@ -87,7 +81,7 @@ def meds_etl(work: Path) -> None:
     ours, rows = _ours(work, cdm)
     theirs = process(
         work,
-        _environment(work, "meds") / "meds_etl_omop",
+        _meds_programs(work) / "meds_etl_omop",
         _for_peers(cdm),
         work / "out",
         "--num_proc",
@@ -98,35 +92,3 @@ def meds_etl(work: Path) -> None:
     tables = ", ".join(f"'{name}'" for name in {*_EVENTS, *_EVENTS.values()})
     written = duckdb.sql(f"FROM '{work}/out/data/*.parquet' WHERE \"table\" IN ({tables})").shape[0]
     report("`tokenize`, 92,000 patients, beside meds_etl", ours, theirs, f"it wrote {written:,} of {rows:,} event rows")
-
-
-def cehrbert_data(work: Path) -> None:
-    cdm, programs = hospital(work, 20_000), _environment(work, "cehr")
-    ours, rows = _ours(work, cdm)
-    spark = {
-        "PYSPARK_SUBMIT_ARGS": (
-            "--master local[2] --driver-memory 12g --conf spark.sql.shuffle.partitions=16 --conf "
-            "spark.ui.enabled=false pyspark-shell"
-        ),
-        "PYSPARK_PYTHON": str(programs / "python"),
-        "SPARK_LOCAL_IP": "127.0.0.1",
-    }
-    arguments = [
-        "--input_folder",
-        _for_peers(cdm),
-        "--output_folder",
-        work / "out",
-        "--domain_table_list",
-        *_EVENTS,
-        "-d",
-        "1900-01-01",
-    ]
-    arguments += ["-iv", "-ip", "--att_type", "cehr_bert", "--inpatient_att_type", "none"]
-    theirs = process(
-        work, programs / "python", "-m", "cehrbert_data.apps.generate_training_data", *arguments, env=spark
-    )
-    people, tokens = duckdb.sql(
-        f"SELECT count(*), sum(len(concept_ids)) FROM '{work}/out/patient_sequence/**/*.parquet'"
-    ).fetchone()
-    note = f"it wrote {people:,} sequences of {tokens:,} tokens from {rows:,} event rows"
-    report("`tokenize`, 20,000 patients, beside cehrbert-data", ours, Cost(theirs.seconds), note)

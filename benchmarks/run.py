@@ -11,7 +11,6 @@ BENCHMARKS = {
     "startup": "plain:startup",
     "bootstrap": "plain:bootstrap",
     "meds-etl": "peers:meds_etl",
-    "cehrbert-data": "peers:cehrbert_data",
     "covid-search": "plain:covid_search",
     "scale": "plain:scale",
 }
