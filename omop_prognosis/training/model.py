@@ -288,7 +288,7 @@ class SequenceModel(Model):
         if seconds < _WORTH_A_WARNING and self.size != "paper":
             return None
         return (
-            f"will take up to about {seconds / 3600:,.1f} hours on this CPU, less if it stops early. To make it "
+            f"will take up to about {seconds / 3600:,.2f} hours on this CPU, less if it stops early. To make it "
             "smaller, add --set options.{name}.size=laptop, or name fewer horizons or look-backs"
         )
 

@@ -132,7 +132,7 @@ class TabularModel(Model):
         total = fits * len(candidates) * self._folds * (1 if self.pooled else len(task.horizons))
         hours = total * (time.perf_counter() - began) / len(tried) / 3600
         return (
-            f"will take about {hours:,.1f} hours on this machine, for {total:,} fits. To make it smaller, add "
+            f"will take about {hours:,.2f} hours on this machine, for {total:,} fits. To make it smaller, add "
             "--set options.{name}.search=quick or --set options.{name}.candidates=10"
         )
 
