@@ -1,5 +1,7 @@
 """The command line: a thin layer over the Python API, which it imports only on use."""
 
+import atexit
+import gc
 import json
 import logging
 import os
@@ -197,6 +199,9 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # The libraries make millions of lasting objects, which the collector would walk again and again, and at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="omop-prognosis")
     except UserError as error:

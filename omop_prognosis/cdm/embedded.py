@@ -1,10 +1,11 @@
 """DuckDB over a folder of files, a DuckDB file or a SQLite file."""
 
+import os
 import re
 import sqlite3
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from gzip import BadGzipFile
 from pathlib import Path
@@ -14,7 +15,7 @@ import ibis
 import pyarrow as pa
 
 from omop_prognosis.cdm import files, schema
-from omop_prognosis.cdm.engine import BATCH_ROWS, Engine, identifier, quoted
+from omop_prognosis.cdm.engine import BATCH_ROWS, THREADS, Engine, identifier, quoted
 from omop_prognosis.cdm.spelling import Typist
 from omop_prognosis.errors import UserError
 from omop_prognosis.site import Site
@@ -45,7 +46,7 @@ class Embedded(Engine):
             config={**config, **({"memory_limit": _MEMORY_BEFORE_SPILLING} if scratch else {})}
         )
         self.connection = ibis.duckdb.from_connection(self.database)
-        self.database.execute(f"SET TimeZone = {quoted(site.time_zone)}; SET enable_progress_bar = false")
+        self.database.execute(f"SET GLOBAL TimeZone = {quoted(site.time_zone)}; SET enable_progress_bar = false")
         self.database.execute("SET preserve_insertion_order = false")
         self._define = self._from_folder
         if source.is_file():
@@ -64,18 +65,31 @@ class Embedded(Engine):
         for batch in self.connection.to_pyarrow_batches(query, chunk_size=BATCH_ROWS):
             yield batch.cast(wanted)
 
+    def _stream(self, sql: str, columns: pa.Schema) -> Iterator[pa.RecordBatch]:
+        with self.database.cursor() as cursor:
+            cursor.execute("SET enable_progress_bar = false")
+            yield from cursor.sql(sql).to_arrow_reader(BATCH_ROWS)
+
+    def read_all(self, queries: Sequence[ibis.Table], take: Callable[[pa.RecordBatch], None]) -> None:
+        """A streamed result keeps about one core busy whatever its threads, and the spare ones get in the way."""
+        self.database.execute(f"SET threads = {(os.cpu_count() or 1) - THREADS + 1}")
+        try:
+            super().read_all(queries, take)
+        finally:
+            self.database.execute("RESET threads")
+
     def upload(self, table: pa.Table) -> ibis.Table:
         """As a real table. The planner takes an Arrow one for a single row, and would hash the wrong side of joins."""
         name = f"upload_{uuid.uuid4().hex}"
         with self.reporting():
             self.database.register("uploading", table)
-            self.database.execute(f"CREATE TEMP TABLE {name} AS FROM uploading")
+            self.database.execute(f"CREATE TABLE {name} AS FROM uploading")
             self.database.unregister("uploading")
         return self.connection.table(name)
 
     def keep(self, query: ibis.Table) -> ibis.Table:
         with self.reporting():
-            return self.connection.create_table(f"kept_{uuid.uuid4().hex}", query, temp=True)
+            return self.connection.create_table(f"kept_{uuid.uuid4().hex}", query)
 
     def _type(self, name: str, query: str, where: object) -> None:
         Typist(self.database, self.site, name, lambda column, value: str(where)).create(f"cdm_{name}", query, False)

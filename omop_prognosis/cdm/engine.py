@@ -1,9 +1,13 @@
 """What the view needs from a query engine: typed tables, and results as Arrow."""
 
+import os
 import re
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +21,7 @@ from omop_prognosis.errors import UserError
 from omop_prognosis.site import Site
 
 BATCH_ROWS = 1_000_000
+THREADS = min(os.cpu_count() or 1, 4)
 _TYPES = {Kind.NUMBER: "float64", Kind.TEXT: "string"}
 
 
@@ -54,6 +59,27 @@ class Engine(ABC):
     def batches(self, query: ibis.Table) -> Iterator[pa.RecordBatch]:
         with self.reporting():
             yield from self._batches(query)
+
+    def _stream(self, sql: str, columns: pa.Schema) -> Iterator[pa.RecordBatch]:
+        """A result over a connection of its own, so that other threads can read others."""
+        raise NotImplementedError
+
+    def read_all(self, queries: Sequence[ibis.Table], take: Callable[[pa.RecordBatch], None]) -> None:
+        """Run several large queries at once, and call `take` from their threads with each batch."""
+        abandoned = threading.Event()
+
+        def read(sql: str, columns: pa.Schema) -> None:
+            with self.reporting():
+                for batch in takewhile(lambda _: not abandoned.is_set(), self._stream(sql, columns)):
+                    take(batch)
+
+        with ThreadPoolExecutor(THREADS) as pool:
+            try:
+                reads = [pool.submit(read, self.connection.compile(q), q.schema().to_pyarrow()) for q in queries]
+                for finished in as_completed(reads):
+                    finished.result()
+            finally:
+                abandoned.set()  # so that a fault or an interrupt need not wait for the other tables
 
     def fetch(self, query: ibis.Table) -> pa.Table:
         return pa.Table.from_batches(list(self.batches(query)) or [], query.schema().to_pyarrow())

@@ -96,9 +96,9 @@ class Converter:
         factors = self._factors
         rows = rows.left_join(factors, [rows.lab_source == factors.of_lab, rows.unit == factors.of_unit])
         converted = rows.value * rows.factor + rows["shift"]
-        impossible = ibis.coalesce(~converted.between(rows.least, rows.most), False)
+        impossible = (converted < rows.least) | (converted > rows.most)
         return rows.mutate(
             value=impossible.ifelse(ibis.null("float64"), ibis.coalesce(converted, rows.value)),
             unit=(rows.factor.notnull() | rows.value.isnull()).ifelse(0, rows.unit),
-            impossible=impossible,
+            impossible=impossible.fill_null(False),
         )

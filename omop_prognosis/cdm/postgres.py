@@ -41,8 +41,14 @@ class Postgres(ServerEngine):
 
     def __init__(self, url: str, site: Site) -> None:
         super().__init__(site)
+        self._url = url
+        self.database = self._connect()
+        self.connection = ibis.postgres.from_connection(self.database)
+        self._configure(self.database)
+
+    def _connect(self) -> psycopg.Connection:
         try:
-            self.database = psycopg.connect(url, autocommit=True, connect_timeout=30)
+            return psycopg.connect(self._url, autocommit=True, connect_timeout=30)
         except psycopg.Error as error:
             # The driver's message can repeat any part of a malformed URL, the password included.
             fault = next((sign for sign in _CONNECTION_FAULTS if sign in str(error)), "the URL cannot be used")
@@ -50,16 +56,17 @@ class Postgres(ServerEngine):
                 f"Cannot connect to PostgreSQL ({fault}). Check the host, port, database, user and password in "
                 "postgresql://USER@HOST:PORT/DATABASE; PGPASSWORD or ~/.pgpass can hold the password."
             ) from None
-        self.connection = ibis.postgres.from_connection(self.database)
+
+    def _configure(self, database: psycopg.Connection) -> None:
         for setting, value in {
             "default_transaction_read_only": "on",
-            "TimeZone": site.time_zone,
+            "TimeZone": self.site.time_zone,
             "jit": "off",
             # The planner takes an uploaded table for a few rows, and would scan a CDM table once for each.
             "enable_nestloop": "off",
             "work_mem": "256MB",
         }.items():
-            self.database.execute("SELECT set_config(%s, %s, false)", (setting, value))
+            database.execute("SELECT set_config(%s, %s, false)", (setting, value))
 
     def table(self, name: str) -> ibis.Table | None:
         # The catalogue, unlike information_schema, lists tables that the role may not read: those must not pass as
@@ -90,15 +97,22 @@ class Postgres(ServerEngine):
         return self.connection.sql(f"SELECT {', '.join(arrays)}", schema=ibis.Schema.from_pyarrow(table.schema))
 
     def _batches(self, query: ibis.Table) -> Iterator[pa.RecordBatch]:
-        """COPY streams, and Arrow parses it with no Python object for each value."""
-        wanted = query.schema().to_pyarrow()
-        names = pyarrow.csv.ReadOptions(column_names=wanted.names)
-        lines = pyarrow.csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
-        types = pyarrow.csv.ConvertOptions(
-            column_types=wanted, true_values=["t"], false_values=["f"], null_values=[""], strings_can_be_null=True
-        )
-        statement = f"COPY ({self.connection.compile(query)}) TO STDOUT (FORMAT csv)"
-        with self.database.cursor() as cursor, cursor.copy(statement.encode()) as copy:
-            rows = iter(copy)
-            while text := b"".join(islice(rows, BATCH_ROWS // 4)):
-                yield from pyarrow.csv.read_csv(io.BytesIO(text), names, lines, types).combine_chunks().to_batches()
+        return _copied(self.database, self.connection.compile(query), query.schema().to_pyarrow())
+
+    def _stream(self, sql: str, columns: pa.Schema) -> Iterator[pa.RecordBatch]:
+        with self._connect() as database:
+            self._configure(database)
+            yield from _copied(database, sql, columns)
+
+
+def _copied(database: psycopg.Connection, sql: str, columns: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """COPY streams, and Arrow parses it with no Python object for each value."""
+    names = pyarrow.csv.ReadOptions(column_names=columns.names)
+    lines = pyarrow.csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
+    types = pyarrow.csv.ConvertOptions(
+        column_types=columns, true_values=["t"], false_values=["f"], null_values=[""], strings_can_be_null=True
+    )
+    with database.cursor() as cursor, cursor.copy(f"COPY ({sql}) TO STDOUT (FORMAT csv)".encode()) as copy:
+        rows = iter(copy)
+        while text := b"".join(islice(rows, BATCH_ROWS // 4)):
+            yield from pyarrow.csv.read_csv(io.BytesIO(text), names, lines, types).combine_chunks().to_batches()

@@ -67,14 +67,14 @@ class Typist:
                     f"THEN trim({text}) END AS {column}_odd"
                 )
             self.staged = f"{view}_staged"
-            self.database.execute(f"CREATE TEMP TABLE {self.staged} AS SELECT {', '.join(staged)} FROM ({query})")
+            self.database.execute(f"CREATE TABLE {self.staged} AS SELECT {', '.join(staged)} FROM ({query})")
             query = f"FROM {self.staged}"
             typed = {column: self._finished(column, kinds[column]) if column in texts else column for column in held}
             if "value_as_number" in texts:
                 text = self._number_text("value_as_number")
                 typed["value_text"] = f"CASE WHEN try_cast({text} AS DOUBLE) IS NULL THEN {text} END"
         listing = ", ".join(f"{sql} AS {column}" for column, sql in typed.items())
-        self.database.execute(f"CREATE TEMP VIEW {view} AS SELECT {listing} FROM ({query})")
+        self.database.execute(f"CREATE VIEW {view} AS SELECT {listing} FROM ({query})")
 
     def _first(self, column: str, condition: str = "true") -> str | None:
         query = f"SELECT {column}_odd FROM {self.staged} WHERE {column}_odd IS NOT NULL AND ({condition}) LIMIT 1"

@@ -77,10 +77,9 @@ class Tables:
         """The share of a column's times that are midnight, and the share of its rows that have a time of day."""
         if (name, stem) not in self._midnights:
             rows = self.raw(name)
-            second = (self._stamp(rows, stem) % DAY + DAY) % DAY
-            counts = rows.select(second=second).aggregate(
+            counts = rows.select(second=self._stamp(rows, stem) % DAY).aggregate(
                 rows=_.count(),
-                given=_.second.count(where=_.second < DAY - 1),
+                given=_.second.count(where=(_.second != DAY - 1) & (_.second != -1)),  # -1 before 1970
                 midnight=_.second.count(where=_.second == 0),
             )
             count = self.engine.fetch(counts).to_pylist()[0]

@@ -9,7 +9,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import xxhash
 
@@ -24,7 +23,6 @@ from omop_prognosis.folder import RunFolder, atomically, run_folder
 from omop_prognosis.privacy import shown_flow, shown_roughly, write_csv
 from omop_prognosis.site import Site, load_site
 from omop_prognosis.study import Study
-from omop_prognosis.timeline.batch import Timeline
 from omop_prognosis.timeline.store import gather
 from omop_prognosis.timeline.timelines import Timelines
 
@@ -74,21 +72,6 @@ def everyone(cdm: Cdm, cutoff: int) -> pd.DataFrame:
     return cdm.fetch(cdm.persons).assign(index_time=cutoff, cutoff_time=cutoff)
 
 
-def _last_times(timeline: Timeline) -> np.ndarray:
-    last = timeline.samples["birth"].to_numpy().copy()
-    visits = timeline.visits
-    ends = np.where(visits.end <= timeline.samples["cutoff_time"].to_numpy()[visits.sample], visits.end, visits.start)
-    np.maximum.at(last, timeline.events.sample, timeline.events.time)
-    np.maximum.at(last, visits.sample, ends)
-    return last
-
-
-def at_last_record(timelines: Timelines) -> Timelines:
-    """Moves each cutoff back to the person's last record, which is the time that ages and recencies count from."""
-    last = np.concatenate([np.zeros(0, np.int64), *timelines.map(_last_times)])
-    return timelines.earlier(np.arange(len(timelines)), last)
-
-
 @dataclass
 class Prepared:
     study: Study
@@ -124,7 +107,7 @@ class Prepared:
         store = gather(self.cdm, samples, scratch)
         self.timelines = Timelines.of(store, self.labels, max(design.lookbacks))
         if pretraining:
-            self.population = at_last_record(Timelines.of(store, samples[1], None))
+            self.population = Timelines.of(store, samples[1], None).at_last_record()
         if design.max_missing is not None:
             self._drop_sparse_patients(design.max_missing)
 

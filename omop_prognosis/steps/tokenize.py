@@ -18,7 +18,6 @@ from omop_prognosis.steps.prepare import (
     Prepared,
     SiteFile,
     Source,
-    at_last_record,
     everyone,
     fingerprint,
     with_timestamps,
@@ -71,7 +70,7 @@ def tokenize(
             people = everyone(view, NEVER - 1)
             if people.empty:
                 raise UserError("The CDM has no usable person. `omop-prognosis check` says why rows were dropped.")
-            corpus = at_last_record(Timelines.of(gather(view, [people], folder.scratch), people, None))
+            corpus = Timelines.of(gather(view, [people], folder.scratch), people, None).at_last_record()
             wanted = {"samples": (corpus, corpus.samples[["person_id"]])}
         else:
             prepared = Prepared.of(loaded, view)

@@ -21,7 +21,9 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The concatenation of `range(start, start + length)`."""
     offsets = offsets_of(lengths)
-    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+    found = np.repeat(starts - offsets[:-1], lengths)
+    found += np.arange(offsets[-1])
+    return found
 
 
 def sort_order(keys: list[np.ndarray], tie_breakers: list[np.ndarray] | None = None) -> np.ndarray:
@@ -59,5 +61,6 @@ def sort_order(keys: list[np.ndarray], tie_breakers: list[np.ndarray] | None = N
 
 
 def _ranks(key: np.ndarray) -> tuple[np.ndarray, int]:
-    distinct, ranks = np.unique(key, return_inverse=True)
-    return ranks, (len(distinct) - 1).bit_length()
+    firsts = np.flatnonzero(starts_of_runs(key))  # a panel's results come together, and are ranked once
+    distinct, ranks = np.unique(key[firsts], return_inverse=True)
+    return np.repeat(ranks, np.diff(firsts, append=len(key))), (len(distinct) - 1).bit_length()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from itertools import repeat
 from typing import Any, Self
 
 import numpy as np
@@ -62,10 +63,11 @@ class Timeline:
 
     def lookup(self, by_name: Mapping[str, int], default: int = -1) -> np.ndarray:
         """For each event, the number that `by_name` gives its code."""
-        return np.array([by_name.get(name, default) for name in self.codes["name"]], np.int32)[self.events.code]
+        numbers = np.fromiter(map(by_name.get, self.codes["name"].tolist(), repeat(default)), np.int32)
+        return numbers.take(self.events.code)
 
     def domains(self) -> np.ndarray:
-        return self.codes["domain"].to_numpy()[self.events.code]
+        return self.codes["domain"].to_numpy().take(self.events.code)
 
     def in_set(self, name: str) -> np.ndarray:
         """For each event, whether it is in a concept set that the window names."""

@@ -3,65 +3,86 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 
 from omop_prognosis.cdm.schema import Domain
 from omop_prognosis.privacy import SMALLEST_COUNT
-from omop_prognosis.timeline.arrays import starts_of_runs
+from omop_prognosis.timeline.arrays import offsets_of, starts_of_runs
 from omop_prognosis.timeline.batch import Timeline
 
-Histogram = tuple[np.ndarray, np.ndarray]  # values, and how often each occurs
+_VALUE_BITS = 32
 
 
-@dataclass
+@dataclass(frozen=True)
+class Tally:
+    """One batch's part of a census."""
+
+    people: int
+    names: np.ndarray
+    counts: np.ndarray  # by name: patients, patients with a number, and events
+    results: np.ndarray  # each distinct result: its place in `names`, packed above the bits of its value
+    repeats: np.ndarray
+
+    @classmethod
+    def of(cls, timeline: Timeline) -> "Tally":
+        events, names = timeline.events, timeline.codes["name"].to_numpy()
+        numeric, bits = ~np.isnan(events.value), len(names).bit_length()
+        pairs = events.sample.astype(np.int32 if len(timeline) << bits < 2**30 else np.int64)  # 32 bits sort faster
+        pairs = np.sort((pairs << bits | events.code) << 1 | numeric)
+        pairs = pairs[starts_of_runs(pairs)]
+        codes = pairs >> 1 & (1 << bits) - 1
+        counted = codes[starts_of_runs(pairs >> 1)], codes[pairs & 1 == 1], events.code
+        counts = np.column_stack([np.bincount(codes, minlength=len(names)) for codes in counted])
+        results = np.sort((events.code.astype(np.int64) << _VALUE_BITS | events.value.view(np.uint32))[numeric])
+        firsts = np.flatnonzero(starts_of_runs(results))
+        return cls(len(timeline), names, counts, results[firsts], np.diff(firsts, append=len(results)))
+
+    @classmethod
+    def total(cls, parts: list["Tally"]) -> "Tally":
+        place, names = pd.factorize(np.concatenate([part.names for part in parts]))
+        counts = np.column_stack([np.bincount(place, each) for each in np.vstack([part.counts for part in parts]).T])
+        moves = np.split(place, offsets_of(np.array([len(part.names) for part in parts]))[1:-1])
+        moved = [
+            move[part.results >> _VALUE_BITS] << _VALUE_BITS | part.results.astype(np.uint32)
+            for move, part in zip(moves, parts, strict=True)
+        ]
+        result, results = pd.factorize(np.concatenate(moved), sort=True)
+        repeats = np.bincount(result, np.concatenate([part.repeats for part in parts])).astype(np.int64)
+        return cls(sum(part.people for part in parts), names, counts.astype(np.int64), results, repeats)
+
+    def __len__(self) -> int:
+        return len(self.names) + len(self.results)
+
+
+@dataclass(frozen=True)
 class Census:
     people: int = 0
     patients: Counter[str] = field(default_factory=Counter)  # by code name
     measured: Counter[str] = field(default_factory=Counter)  # patients with a number
     events: Counter[str] = field(default_factory=Counter)
-    values: dict[str, list[Histogram]] = field(default_factory=dict)
+    values: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)  # and how often each occurs
 
     @classmethod
-    def of(cls, timeline: Timeline) -> "Census":
-        events, names = timeline.events, timeline.codes["name"].to_numpy()
-        numeric = ~np.isnan(events.value)
-
-        def counted(codes: np.ndarray) -> Counter[str]:
-            counts = np.bincount(codes, minlength=len(names))
-            return Counter(dict(zip(names[counts > 0], counts[counts > 0].tolist(), strict=True)))
-
-        pairs = np.sort((events.sample.astype(np.int64) * len(names) + events.code) * 2 + numeric)
-        pairs = pairs[starts_of_runs(pairs)]
-        with_any, with_number = pairs[starts_of_runs(pairs >> 1)] >> 1, pairs[pairs & 1 == 1] >> 1
-        keys = np.sort(events.code[numeric].astype(np.int64) << 32 | events.value[numeric].view(np.uint32))
-        firsts = np.flatnonzero(starts_of_runs(keys))
-        counts, keys = np.diff(firsts, append=len(keys)), keys[firsts]
-        edges = np.flatnonzero(starts_of_runs(keys >> 32))
-        values = np.split(keys.astype(np.uint32).view(np.float32), edges[1:])
-        histograms = zip(names[keys[edges] >> 32], values, np.split(counts, edges[1:]), strict=False)
-        return cls(
-            len(timeline),
-            counted(with_any % max(len(names), 1)),
-            counted(with_number % max(len(names), 1)),
-            counted(events.code),
-            {name: [(values, counts)] for name, values, counts in histograms},
-        )
-
-    @classmethod
-    def total(cls, parts: Iterable["Census"]) -> "Census":
-        whole = cls()
-        for part in parts:
-            whole.people += part.people
-            whole.patients.update(part.patients)
-            whole.measured.update(part.measured)
-            whole.events.update(part.events)
-            for name, histograms in part.values.items():
-                held = whole.values.setdefault(name, [])
-                held += histograms
-                if len(held) > 16 and sum(len(values) for values, _ in held[1:]) > len(held[0][0]):
-                    held[:] = [_merged(held)]
-        return whole
+    def of(cls, tallies: Iterable[Tally]) -> "Census":
+        held: list[Tally] = []
+        for tally in tallies:
+            held.append(tally)
+            if len(held) > 16 and sum(map(len, held[1:])) > len(held[0]):  # so that the sums take linear time
+                held = [Tally.total(held)]
+        if not held:
+            return cls()
+        whole = Tally.total(held)
+        patients, measured, events = [
+            Counter(dict(zip(whole.names[counts > 0], counts[counts > 0].tolist(), strict=True)))
+            for counts in whole.counts.T
+        ]
+        code, values = whole.results >> _VALUE_BITS, whole.results.astype(np.uint32).view(np.float32)
+        edges = [*np.flatnonzero(starts_of_runs(code)), len(code)]
+        histograms = {whole.names[code[at]]: (values[at:stop], whole.repeats[at:stop]) for at, stop in pairwise(edges)}
+        return cls(whole.people, patients, measured, events, histograms)
 
     def common(self, share: float = 0.0, most: int | None = None, domains: Iterable[Domain] = Domain) -> list[str]:
         """The codes of at least `share` of the people, commonest first.
@@ -78,11 +99,7 @@ class Census:
 
     def quantiles(self, name: str, shares: np.ndarray) -> np.ndarray:
         """The least values with these shares of a lab's results at or below them."""
-        values, counts = _merged(self.values[name])
-        reached = np.cumsum(counts)
-        return values[np.searchsorted(reached, np.round(shares * reached[-1], 6))]
-
-
-def _merged(histograms: list[Histogram]) -> Histogram:
-    values, position = np.unique(np.concatenate([values for values, _ in histograms]), return_inverse=True)
-    return values, np.bincount(position, np.concatenate([counts for _, counts in histograms])).astype(np.int64)
+        values, repeats = self.values[name]
+        order = np.argsort(values)
+        reached = np.cumsum(repeats[order])
+        return values[order[np.searchsorted(reached, np.round(shares * reached[-1], 6))]]

@@ -41,7 +41,7 @@ class Segments:
         visits_before = np.searchsorted(_key(visits.sample, visits.start), _key(sample, time), "right")
         first = starts_of_runs(sample, time // DAY, visits_before)
         segment[loose] = len(visits.start) + np.cumsum(first) - 1
-        empty = np.setdiff1d(np.arange(len(timeline)), np.concatenate([visits.sample, sample[first]]))
+        empty = np.flatnonzero(np.bincount(np.append(visits.sample, sample[first]), minlength=len(timeline)) == 0)
         times = np.concatenate([time[first], timeline.samples["cutoff_time"].to_numpy()[empty]])
         every = Visits(
             np.concatenate([visits.sample, sample[first], empty]),
@@ -51,7 +51,9 @@ class Segments:
             np.concatenate([visits.concept, np.zeros_like(times)]),
         )
         order = sort_order([every.sample, every.start])
-        segment = np.argsort(order)[segment]
+        place = np.empty_like(order)
+        place[order] = np.arange(len(order))
+        segment = place.take(segment)
         by_segment = np.argsort(segment, kind="stable")
         return cls(len(timeline), every.take(order), event[by_segment], segment[by_segment])
 

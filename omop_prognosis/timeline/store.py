@@ -1,12 +1,13 @@
 """Moves the records of chosen people out of the engine once, into blocks that fit in memory."""
 
-import os
 import pickle
+import threading
 import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,15 @@ import pandas as pd
 import pyarrow as pa
 from ibis import _
 
+from omop_prognosis.cdm.engine import THREADS
 from omop_prognosis.cdm.schema import Domain
 from omop_prognosis.cdm.view import TABLE_OF, VISIT_KINDS, Cdm
 from omop_prognosis.errors import UserError
-from omop_prognosis.timeline.arrays import offsets_of, sort_order, starts_of_runs
-from omop_prognosis.timeline.block import BLOCK_ROWS, NO_VISIT, OPEN, Arrays, sort_rows
+from omop_prognosis.timeline.arrays import offsets_of, starts_of_runs
+from omop_prognosis.timeline.block import BLOCK_ROWS, NO_VISIT, OPEN, Arrays, Block
 
 MOST_RECORDS_OF_ONE_PERSON = 5_000_000
 ROWS_IN_MEMORY = 12_000_000
-_THREADS = min(os.cpu_count() or 1, 4)
 _TYPES = {
     "person": "int32",
     "time": "int64",
@@ -36,7 +37,8 @@ _TYPES = {
     "bound": "int8",
     "visit_id": "int64",
 }
-Job = Callable[[Arrays, Any], Any]
+Piece = tuple[int, Arrays]  # a number of rows, and their columns
+Job = Callable[[Block, Any], Any]
 
 
 def _rows_of(cdm: Cdm, domain: Domain) -> ibis.Table:
@@ -52,26 +54,40 @@ def _rows_of(cdm: Cdm, domain: Domain) -> ibis.Table:
     else:
         rows = cdm.events(domain)
         columns["delay"] = ibis.least(_.known - _.time, OPEN)
-    return rows.select("person", "time", domain=int(domain), visit_id=_.visit_id.fill_null(NO_VISIT), **columns).select(
-        **{name: _[name].cast(kind) for name, kind in _TYPES.items()}
-    )
+    visit_id = (_.visit_id == NO_VISIT).ifelse(-(2**63) + 1, _.visit_id.fill_null(NO_VISIT))
+    rows = rows.select("person", "time", domain=int(domain), visit_id=visit_id, **columns)
+    return rows.cast(_TYPES | {"value": "float64"})  # NumPy rounds it several times faster
 
 
 def _arrays(table: pa.Table | pa.RecordBatch) -> Arrays:
     return {name: table[name].to_numpy(zero_copy_only=False).astype(kind, copy=False) for name, kind in _TYPES.items()}
 
 
-def _no_rows() -> Arrays:
-    return {name: np.zeros(0, kind) for name, kind in _TYPES.items()}
+def _narrowed(column: np.ndarray) -> np.ndarray:
+    """In the fewest bytes, since most of a piece's cost is in moving it. A constant column becomes one value."""
+    if column.dtype.kind == "f":
+        return column[:1].copy() if np.isnan(column).all() else column
+    least, most = int(column.min()), int(column.max())
+    return column[:1].copy() if least == most else column.astype(np.min_scalar_type(min(least, -most - 1)), copy=False)
+
+
+def _joined(pieces: list[Piece]) -> Block:
+    rows = {name: np.empty(sum(length for length, _columns in pieces), kind) for name, kind in _TYPES.items()}
+    done = 0
+    for length, columns in pieces:
+        for name, column in columns.items():
+            rows[name][done : done + length] = column
+        done += length
+    return Block.of(rows)
 
 
 def in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
     """`map`, in order, and never more than a few items ahead of the reader."""
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(THREADS) as pool:
         waiting: deque[Future[Any]] = deque()
         for item in items:
             waiting.append(pool.submit(function, item))
-            if len(waiting) > _THREADS:
+            if len(waiting) > THREADS:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
@@ -85,6 +101,7 @@ class Store(ABC):
         self.person_ids = people["person_id"].to_numpy()
         chosen = cdm.only(people[["person_id", "until"]].assign(person=np.arange(len(people))))
         domains = [domain for domain in Domain if cdm.has(domain)] or [Domain.VISIT]
+        domains.sort(key=lambda domain: domain is not Domain.LAB)  # the longest read starts first
         self.queries = [_rows_of(chosen, domain) for domain in domains]
         owners = ibis.union(*(cdm.tables.raw(TABLE_OF[domain]).select("person_id") for domain in domains))
         owners = owners.join(chosen.persons.select("person_id", "person"), "person_id")
@@ -97,7 +114,8 @@ class Store(ABC):
                 "This is usually a test or placeholder patient: remove them from the person table."
             )
         self.rows = int(counts.sum())
-        self.block_of = offsets_of(counts + 1)[:-1] // BLOCK_ROWS
+        block_of = offsets_of(counts + 1)[:-1] // BLOCK_ROWS
+        self.block_of = block_of.astype(np.min_scalar_type(block_of.max(initial=0)))  # NumPy sorts these by radix
 
     @abstractmethod
     def map(self, job: Job, arguments: Mapping[int, Any]) -> Iterator[Any]:
@@ -109,38 +127,44 @@ class LocalStore(Store):
 
     def __init__(self, cdm: Cdm, people: pd.DataFrame, scratch: Path | None) -> None:
         super().__init__(cdm, people)
-        self._held: dict[int, list[Arrays]] = defaultdict(list)
+        self._held: dict[int, list[Any]] = defaultdict(list)
         self._folder = scratch / uuid.uuid4().hex if scratch and self.rows > ROWS_IN_MEMORY else None
         if self._folder:
             self._folder.mkdir()
-        batches = (batch for query in self.queries for batch in cdm.engine.batches(query) if batch.num_rows)
-        for pieces in in_threads(self._split, batches):
-            for block, piece in pieces:
-                self._add(block, piece)
+        self._adding = threading.Lock()
+        cdm.engine.read_all(self.queries, self._take)
         for _done in in_threads(self._sort, np.unique(self.block_of).tolist()):
             pass
 
-    def _split(self, batch: pa.RecordBatch) -> list[tuple[int, Arrays]]:
+    def _take(self, batch: pa.RecordBatch) -> None:
+        pieces = self._split(batch) if batch.num_rows else []
+        with self._adding:
+            for block, piece in pieces:
+                self._add(block, piece)
+
+    def _split(self, batch: pa.RecordBatch) -> list[tuple[int, Piece]]:
         rows = _arrays(batch)
-        block = self.block_of[rows["person"]]
+        block = self.block_of.take(rows["person"])
+        rows = {name: _narrowed(column) for name, column in rows.items()}
+        varying = {name: column for name, column in rows.items() if len(column) > 1}
         edges = np.flatnonzero(starts_of_runs(block))
-        if len(edges) > 4 * len(np.unique(block[edges])):  # an export that is not in order of person
-            order = sort_order([block])
-            rows, block = {name: column[order] for name, column in rows.items()}, block[order]
+        if len(edges) > 4 * np.count_nonzero(np.bincount(block[edges])):  # an export that is not in order of person
+            order = np.argsort(block, kind="stable")
+            varying, block = {name: column.take(order) for name, column in varying.items()}, block.take(order)
             edges = np.flatnonzero(starts_of_runs(block))
         return [
-            (int(block[start]), {name: column[start:stop] for name, column in rows.items()})
-            for start, stop in zip(edges, [*edges[1:], len(block)], strict=True)
+            (int(block[start]), (stop - start, rows | {name: column[start:stop] for name, column in varying.items()}))
+            for start, stop in pairwise([*edges, len(block)])
         ]
 
-    def _add(self, block: int, arrays: Arrays) -> None:
+    def _add(self, block: int, content: Piece | Block) -> None:
         if self._folder is None:
-            self._held[block].append(arrays)
+            self._held[block].append(content)
             return
         with (self._folder / str(block)).open("ab") as file:
-            pickle.dump(arrays, file, protocol=5)  # read back by this process alone
+            pickle.dump(content, file, protocol=5)  # read back by this process alone
 
-    def _pieces(self, block: int) -> list[Arrays]:
+    def _pieces(self, block: int) -> list[Any]:
         if self._folder is None or not (self._folder / str(block)).exists():
             return self._held[block]
         pieces = []
@@ -150,12 +174,11 @@ class LocalStore(Store):
         return pieces
 
     def _sort(self, block: int) -> None:
-        pieces = self._pieces(block) or [_no_rows()]
-        rows = {name: np.concatenate([piece[name] for piece in pieces]) for name in _TYPES}
+        pieces = self._pieces(block)
         self._held.pop(block, None)
         if self._folder:
             (self._folder / str(block)).unlink(missing_ok=True)
-        self._add(block, sort_rows(rows))
+        self._add(block, _joined(pieces))
 
     def map(self, job: Job, arguments: Mapping[int, Any]) -> Iterator[Any]:
         return in_threads(lambda block: job(self._pieces(block)[0], arguments[block]), sorted(arguments))
@@ -168,7 +191,7 @@ class SparkStore(Store):
         super().__init__(cdm, people)
         spark: Any = cdm.engine
         self._spark = spark
-        blocks = cdm.upload(pd.DataFrame({"person": np.arange(len(people)), "block": self.block_of}))
+        blocks = cdm.upload(pd.DataFrame({"person": np.arange(len(people)), "block": self.block_of.astype(int)}))
         self._rows = spark.frame(spark.keep(ibis.union(*self.queries).join(blocks, "person")))
 
     def map(self, job: Job, arguments: Mapping[int, Any]) -> Iterator[Any]:
@@ -177,7 +200,7 @@ class SparkStore(Store):
 
         def on_executor(rows: pa.Table) -> pa.Table:
             block = rows["block"][0].as_py()
-            result = pickle.dumps(job(sort_rows(_arrays(rows)), shared.value[block]))
+            result = pickle.dumps(job(Block.of(_arrays(rows)), shared.value[block]))
             return pa.table({"block": [block], "result": [result]})
 
         with spark.reporting("A Spark job failed"):
@@ -189,11 +212,7 @@ class SparkStore(Store):
                 for block in sorted(arguments):
                     found = read(block)
                     empty = found is None  # none of the block's people has a record
-                    yield (
-                        job(sort_rows(_no_rows()), arguments[block])
-                        if empty
-                        else pickle.loads(found["result"][0].as_py())
-                    )
+                    yield job(_joined([]), arguments[block]) if empty else pickle.loads(found["result"][0].as_py())
         shared.destroy()
 
 

@@ -9,9 +9,12 @@ import numpy as np
 import pandas as pd
 import xxhash
 
+from omop_prognosis.clock import NEVER
+from omop_prognosis.timeline.arrays import starts_of_runs
 from omop_prognosis.timeline.batch import SAMPLE_COLUMNS, Timeline, Window
-from omop_prognosis.timeline.block import Arrays, Cutter
-from omop_prognosis.timeline.census import Census
+from omop_prognosis.timeline.block import Block
+from omop_prognosis.timeline.census import Census, Tally
+from omop_prognosis.timeline.cut import Cutter
 from omop_prognosis.timeline.store import Store
 
 Result = TypeVar("Result")
@@ -53,6 +56,10 @@ class Timelines:
         moved = np.minimum(cutoffs, samples["cutoff_time"].to_numpy())
         return Timelines.of(self._store, samples.assign(index_time=moved - lead, cutoff_time=moved), self.lookback)
 
+    def at_last_record(self) -> "Timelines":
+        """Each cutoff moved back to the last record, which is the time that ages and recencies count from."""
+        return self.earlier(np.arange(len(self)), np.concatenate([np.zeros(0, np.int64), *self.map(_last_times)]))
+
     def without(self, codes: Sequence[Sequence[str]]) -> "Timelines":
         """The same samples, each without the events of its own list of codes."""
         return replace(self, samples=self.samples.assign(hidden=pd.Series(list(codes), dtype=object)))
@@ -71,15 +78,24 @@ class Timelines:
     def census(self) -> Census:
         """How common each code is, and each lab's values, counting each person at their last cutoff."""
         latest = self.take(~self.samples["person_id"].duplicated(keep="last").to_numpy())
-        return Census.total(latest.map(Census.of))
+        return Census.of(latest.map(Tally.of))
 
     def fingerprint(self) -> str:
         """Changes whenever anything that a model could see does."""
         return xxhash.xxh3_128_hexdigest("".join(self.within(None).map(_digest)).encode())
 
 
-def _apply(function: Callable[[Timeline], Any], cutter: Cutter, block: Arrays, samples: pd.DataFrame) -> list[Any]:
+def _apply(function: Callable[[Timeline], Any], cutter: Cutter, block: Block, samples: pd.DataFrame) -> list[Any]:
     return [function(timeline) for timeline in cutter.timelines(block, samples)]
+
+
+def _last_times(timeline: Timeline) -> np.ndarray:
+    last = timeline.samples["birth"].to_numpy().copy()
+    events, visits = timeline.events, timeline.visits
+    newest = np.flatnonzero(np.roll(starts_of_runs(events.sample), -1))
+    np.maximum.at(last, events.sample[newest], events.time[newest])
+    np.maximum.at(last, visits.sample, np.where(visits.end < NEVER, visits.end, visits.start))
+    return last
 
 
 def _digest(timeline: Timeline) -> str:

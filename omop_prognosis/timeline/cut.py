@@ -1,0 +1,105 @@
+"""The one place where records are cut at a cutoff."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+
+from omop_prognosis.cdm.schema import Domain
+from omop_prognosis.clock import DAY, NEVER
+from omop_prognosis.timeline.arrays import offsets_of, ranges, starts_of_runs
+from omop_prognosis.timeline.batch import SAMPLE_COLUMNS, Events, Timeline, Visits, Window
+from omop_prognosis.timeline.block import BLOCK_ROWS, OPEN, Arrays, Block
+
+_DAWN = -NEVER  # before any record
+
+
+@dataclass(frozen=True)
+class Cutter:
+    lookback: float | None
+    window: Window
+    concept_sets: Mapping[str, list[int]]
+
+    def timelines(self, block: Block, samples: pd.DataFrame) -> Iterator[Timeline]:
+        """Batches of `samples`, whose column `person` numbers them as the engine's rows did."""
+        codes = pd.DataFrame({name: block.codes[name] for name in ("domain", "concept")})
+        codes.insert(0, "name", pd.Series(block.codes["name"], dtype=object))
+        origin, cutoff = block.origin(samples["person"].to_numpy()), samples["cutoff_time"].to_numpy()
+        opening = np.full(len(samples), _DAWN)
+        if self.lookback is not None:
+            opening = np.maximum(cutoff - round(min(self.lookback * DAY, 2 * NEVER)), opening)
+        since = origin + (_DAWN if self.window.lifetime else opening)
+        first, stop = np.searchsorted(block.events["moment"], [since, origin + cutoff], "right")
+        batch = offsets_of(stop - first + 1)[:-1] // (4 * BLOCK_ROWS)
+        for part in (slice(*edges) for edges in pairwise([*np.flatnonzero(starts_of_runs(batch)), len(samples)])):
+            bounds = _Bounds(origin[part], opening[part], cutoff[part])
+            hidden = samples["hidden"].iloc[part] if "hidden" in samples else None
+            sample, rows, time = self._events(block, bounds, first[part], stop[part] - first[part], hidden)
+            visits, link = self._visits(block, bounds, sample, block.events["visit"].take(rows))
+            columns = (block.events[name].take(rows) for name in ("code", "value", "bound"))
+            people = samples.iloc[part][SAMPLE_COLUMNS].reset_index(drop=True)
+            yield Timeline(people, Events(sample, time, *columns, link), visits, codes, self.concept_sets)
+
+    def _events(
+        self, block: Block, bounds: "_Bounds", first: np.ndarray, lengths: np.ndarray, hidden: pd.Series | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The sample, row and time of each event that may be seen, of those from `first` on."""
+        sample, rows, time = bounds.spread(block.events, first, lengths)
+        delay = block.events["delay"].take(rows)
+        late = np.flatnonzero(delay)
+        unseen = [late[_known(time[late], delay[late]) > bounds.cutoff[sample[late]]]]
+        if self.window.lifetime:
+            always = np.isin(block.codes["domain"], self.window.lifetime).take(block.events["code"].take(rows))
+            unseen.append(np.flatnonzero(~always & (time <= np.repeat(bounds.opening, lengths))))
+        if hidden is not None:
+            place = {name: number for number, name in enumerate(block.codes["name"])}
+            pairs = [
+                at * len(place) + place[name] for at, names in enumerate(hidden) for name in names if name in place
+            ]
+            found = sample.astype(np.int64) * len(place) + block.events["code"].take(rows)
+            unseen.append(np.flatnonzero(np.isin(found, pairs)))
+        if not any(map(len, unseen)):
+            return sample, rows, time
+        seen = np.ones(len(rows), bool)
+        seen[np.concatenate(unseen)] = False
+        return sample[seen], rows[seen], time[seen]
+
+    def _visits(
+        self, block: Block, bounds: "_Bounds", event_sample: np.ndarray, linked: np.ndarray
+    ) -> tuple[Visits, np.ndarray]:
+        """The visits that may be seen, and for each event its row among them, from its `linked` row of the block."""
+        edges = [bounds.origin + _DAWN, bounds.origin + bounds.cutoff]
+        first, stop = np.searchsorted(block.visits["moment"], edges, "right")
+        sample, rows, start = bounds.spread(block.visits, first, stop - first)
+        known = _known(start, block.visits["delay"][rows])
+        seen = np.flatnonzero((known > bounds.opening[sample]) | (Domain.VISIT in self.window.lifetime))
+        end, code = np.where(known <= bounds.cutoff[sample], known, NEVER), block.visits["code"][rows[seen]]
+        visits = Visits(sample[seen], start[seen], end[seen], block.codes["unit"][code], block.codes["concept"][code])
+        number = np.full(len(rows) + 1, -1, np.int32)
+        number[seen] = np.arange(len(seen))
+        runs = np.flatnonzero(starts_of_runs(event_sample, linked))
+        owner, linked = event_sample[runs], linked[runs]
+        place = linked + (offsets_of(stop - first)[:-1] - first)[owner]
+        link = number[np.where((linked >= 0) & (linked < stop[owner]), place, -1)]
+        return visits, np.repeat(link, np.diff(runs, append=len(event_sample)))
+
+
+@dataclass(frozen=True)
+class _Bounds:
+    """For each sample of a batch."""
+
+    origin: np.ndarray
+    opening: np.ndarray  # the last time before the look-back
+    cutoff: np.ndarray
+
+    def spread(self, records: Arrays, first: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The sample, row and time of each record in each sample's stretch of rows."""
+        rows = ranges(first, lengths)
+        time = records["moment"].take(rows) - np.repeat(self.origin, lengths)
+        return np.repeat(np.arange(len(first), dtype=np.int32), lengths), rows, time
+
+
+def _known(time: np.ndarray, delay: np.ndarray) -> np.ndarray:
+    return np.where(delay == OPEN, NEVER, time + delay)
