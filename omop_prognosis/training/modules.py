@@ -1,21 +1,17 @@
 """Parts that the BERT subclasses share."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from omop_prognosis.training.batches import IGNORED
+from omop_prognosis.training.encoder import Dropout, encode
 
 
-def masked_token_loss(
-    head: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor, labels: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The stock loss, and the logits at the masked positions. The head is spared all the other positions."""
-    masked = labels != IGNORED
-    logits = head(hidden[masked])
-    return nn.functional.cross_entropy(logits, labels[masked], reduction="sum") / masked.sum().clamp(min=1), logits
+def masked_token_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """The stock loss, from the logits of the masked positions alone."""
+    return nn.functional.cross_entropy(logits, labels[labels != IGNORED], reduction="sum") / max(len(logits), 1)
 
 
 class GivenEmbeddings(nn.Module):
@@ -24,7 +20,17 @@ class GivenEmbeddings(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.word_embeddings = nn.Embedding(config.vocab_size, config.hidden_size, padding_idx=config.pad_token_id)
-        self.dropout = nn.Dropout(config.hidden_dropout_prob)
+        self.dropout = Dropout(config.hidden_dropout_prob)
 
     def forward(self, inputs_embeds: torch.Tensor, **unused: Any) -> torch.Tensor:
         return self.dropout(inputs_embeds)
+
+
+def encode_given(
+    bert: Any, inputs_embeds: torch.Tensor, attention_mask: torch.Tensor, output_attentions: bool
+) -> tuple[torch.Tensor, Any]:
+    """The last hidden state of a model with `GivenEmbeddings` and, if asked, its attention, by the stock route."""
+    if not output_attentions:
+        return encode(bert, bert.embeddings(inputs_embeds), attention_mask), None
+    encoded = bert(inputs_embeds=inputs_embeds, attention_mask=attention_mask, output_attentions=True)
+    return encoded.last_hidden_state, encoded.attentions

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
-from transformers.trainer_pt_utils import LengthGroupedSampler
+from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
 from omop_prognosis import ranks
 from omop_prognosis.errors import UserError
 from omop_prognosis.training.heads import Binary, Head, taught_loss
+from omop_prognosis.training.lean import LeanTrainer, Rows
 
 log = logging.getLogger(__name__)
 History = list[dict[str, Any]]
@@ -75,7 +75,6 @@ class Job:
             ddp_backend="gloo" if ranks.count() > 1 and not gpu else None,
             ddp_find_unused_parameters=True,
             average_tokens_across_devices=False,
-            train_sampling_strategy="group_by_length",
             eval_strategy="epoch",
             save_strategy="epoch",
             logging_strategy="epoch",
@@ -98,25 +97,18 @@ class Job:
             from omop_prognosis.training.metrics import compute_metrics  # `evaluate` is slow to import
 
             metrics = compute_metrics
-        trainer = _Trainer(
+        trainer = LeanTrainer(
             self.model,
             self.arguments(),
             self.collator,
-            self.training.with_format("numpy"),
-            self.validation.with_format("numpy"),
+            Rows(self.training),
+            Rows(self.validation),
             compute_loss_func=self._loss if self.head else None,
             compute_metrics=metrics,
             callbacks=[_Watcher(self)],
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
-
-
-class _Trainer(Trainer):
-    def _get_train_sampler(self, train_dataset: Any = None) -> LengthGroupedSampler:
-        """The stock sampler, given a list. Given a dataset's column, it spends much of each epoch reading lengths."""
-        lengths = self.train_dataset.data["length"].to_pylist()
-        return LengthGroupedSampler(self.args.train_batch_size, lengths=lengths)
 
 
 class _Watcher(TrainerCallback):

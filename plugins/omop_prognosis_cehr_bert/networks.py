@@ -15,7 +15,7 @@ from transformers import (
 )
 from transformers.modeling_outputs import MaskedLMOutput, SequenceClassifierOutput
 
-from omop_prognosis.training import GivenEmbeddings, masked_token_loss
+from omop_prognosis.training import IGNORED, GivenEmbeddings, encode_given, masked_token_loss
 from omop_prognosis_cehr_bert.tokens import VISIT_TYPES
 
 _TIME_WIDTH = 16
@@ -69,15 +69,15 @@ class CehrBertForPreTraining(BertForMaskedLM):
         labels: torch.Tensor,
     ) -> MaskedLMOutput:
         embeds = self.bert.embeddings.embed(input_ids, token_type_ids, times)
-        hidden = self.bert(inputs_embeds=embeds, attention_mask=attention_mask).last_hidden_state
-        token_loss, logits = masked_token_loss(self.cls, hidden, labels)
+        hidden, _ = encode_given(self.bert, embeds, attention_mask, False)
+        logits = self.cls(hidden[labels != IGNORED])
         padding = attention_mask == 0
         masked = (torch.rand(padding.shape, device=padding.device) < 0.5) & ~padding
         # The input embedding tells each query which token it stands for.
         queries = self.visit_embeddings(visit_type_ids.masked_fill(masked, VISIT_TYPES - 1)) + embeds
         decoded = self.visit_decoder(queries, hidden, tgt_key_padding_mask=padding, memory_key_padding_mask=padding)
-        visit_loss, _ = masked_token_loss(self.visit_head, decoded, visit_type_ids.masked_fill(~masked, -100))
-        return MaskedLMOutput(token_loss + visit_loss, logits)
+        visit_loss = masked_token_loss(self.visit_head(decoded[masked]), visit_type_ids[masked])
+        return MaskedLMOutput(masked_token_loss(logits, labels) + visit_loss, logits)
 
 
 class CehrBertForSequenceClassification(BertPreTrainedModel):
@@ -108,14 +108,14 @@ class CehrBertForSequenceClassification(BertPreTrainedModel):
         **unused: Any,
     ) -> SequenceClassifierOutput:
         embeds = self.bert.embeddings.embed(input_ids, token_type_ids, times)
-        encoded = self.bert(inputs_embeds=embeds, attention_mask=attention_mask, output_attentions=output_attentions)
-        hidden, last = encoded.last_hidden_state, attention_mask.sum(dim=1) - 1
+        hidden, attentions = encode_given(self.bert, embeds, attention_mask, output_attentions)
+        last = attention_mask.sum(dim=1) - 1
         row = torch.arange(len(hidden), device=hidden.device)
         mirror = (last[:, None] - torch.arange(hidden.shape[1], device=hidden.device)).clamp(min=0)
         ends = [self.onward(hidden)[0][row, last], self.backward(hidden[row[:, None], mirror])[0][row, last]]
         logits = self.classifier(self.dense(torch.cat([*ends, (times[:, 0, 2:] - 60) / 10], dim=1)).tanh())
         loss = None if labels is None else nn.functional.cross_entropy(logits, labels)
-        return SequenceClassifierOutput(loss=loss, logits=logits, attentions=encoded.attentions)
+        return SequenceClassifierOutput(loss=loss, logits=logits, attentions=attentions)
 
 
 AutoConfig.register(CehrBertConfig.model_type, CehrBertConfig)

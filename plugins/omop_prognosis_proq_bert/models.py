@@ -6,17 +6,17 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import Field
-from transformers import BertConfig, BertForSequenceClassification
+from transformers import BertConfig
 
 from omop_prognosis import Task, Timelines, UserError
-from omop_prognosis.training import EventTokenizer, Lesson, PaddingCollator, SequenceModel, Size
+from omop_prognosis.training import IGNORED, EventTokenizer, Lesson, PaddingCollator, SequenceModel, Size
 from omop_prognosis_proq_bert.landmarks import landmarks
 from omop_prognosis_proq_bert.networks import (
-    MaskedPositionBert,
     ProqBertConfig,
     ProqBertForMaskedLM,
     ProqBertForSequenceClassification,
 )
+from omop_prognosis_proq_bert.paper_networks import FirstPositionBert, MaskedPositionBert
 from omop_prognosis_proq_bert.series_tokens import CHANNELS
 
 _PAPER = Size(layers=6, heads=6, hidden=768, pretrain_epochs=64, epochs=64, learning_rate=1e-4, patience=5)
@@ -31,7 +31,7 @@ class ProqBertPaper(SequenceModel):
     }
     default_tokenizer: ClassVar = "proq"
     pretrainer: ClassVar = MaskedPositionBert
-    classifier: ClassVar = BertForSequenceClassification
+    classifier: ClassVar = FirstPositionBert
 
     size: Literal["laptop", "paper"] = "paper"
     per_horizon: bool = True
@@ -60,7 +60,7 @@ class ValueMaskingCollator(PaddingCollator):
         ids, quantiles = batch["input_ids"], batch["quantile_ids"]
         chosen, is_lab = (torch.rand(ids.shape) < 0.15) & (ids >= self.first_code_id), quantiles > 0
         return batch | {
-            "labels": torch.where(chosen, torch.where(is_lab, quantiles, ids), -100),
+            "labels": torch.where(chosen, torch.where(is_lab, quantiles, ids), IGNORED),
             "input_ids": ids.masked_fill(chosen & ~is_lab, self.mask_id),
             "quantile_ids": quantiles.masked_fill(chosen & is_lab, self.mask_id),
             "values": batch["values"].masked_fill(chosen[..., None], 0),

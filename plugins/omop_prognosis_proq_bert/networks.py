@@ -1,6 +1,5 @@
-"""The networks. Importing this module registers `proq-bert` with the Auto classes."""
+"""The networks over series. Importing this module registers `proq-bert` with the Auto classes."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,22 +14,7 @@ from transformers import (
 )
 from transformers.modeling_outputs import MaskedLMOutput, SequenceClassifierOutput
 
-from omop_prognosis.training import GivenEmbeddings, masked_token_loss
-
-
-class MaskedPositionBert(BertForMaskedLM):
-    """`BertForMaskedLM` with the same loss and checkpoint. Its logits are those of the masked positions only."""
-
-    accepts_loss_kwargs = False  # its loss is a mean, so `Trainer` must scale it under gradient accumulation
-
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor, labels: torch.Tensor) -> MaskedLMOutput:
-        hidden = self.bert(input_ids, attention_mask).last_hidden_state
-        return MaskedLMOutput(*masked_token_loss(self.cls, hidden, labels))
-
-    def save_pretrained(self, save_directory: str | Path, **kwargs: Any) -> None:
-        super().save_pretrained(save_directory, **kwargs)
-        self.config.architectures = [BertForMaskedLM.__name__]
-        self.config.save_pretrained(save_directory)
+from omop_prognosis.training import IGNORED, GivenEmbeddings, encode, encode_given, masked_token_loss
 
 
 class ProqBertConfig(BertConfig):
@@ -53,8 +37,8 @@ class SeriesEmbeddings(GivenEmbeddings):
 
     def inputs(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, quantile_ids: torch.Tensor, values: torch.Tensor
-    ) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-        """The encoder's inputs, and the part of them that comes from the numbers."""
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The encoder's input and mask, and the part of the input that comes from the numbers."""
         channels = values.shape[-1]
         rows = input_ids.view(-1, 1) * channels + torch.arange(channels, device=values.device)
         weight = self.value_embeddings.weight
@@ -65,7 +49,7 @@ class SeriesEmbeddings(GivenEmbeddings):
             kept = torch.rand_like(values[..., 0]) >= self.config.series_dropout
             kept[:, 0] = True
             attention_mask = attention_mask * kept
-        return {"inputs_embeds": embeds, "attention_mask": attention_mask}, numbers
+        return embeds, attention_mask, numbers
 
     @torch.no_grad()
     def shrink(self, learning_rate: float) -> None:
@@ -92,8 +76,9 @@ class _OverSeries:
 
 class ProqBertForMaskedLM(_OverSeries, BertForMaskedLM):
     def forward(self, labels: torch.Tensor, **series: torch.Tensor) -> MaskedLMOutput:
-        hidden = self.bert(**self.bert.embeddings.inputs(**series)[0]).last_hidden_state
-        return MaskedLMOutput(*masked_token_loss(self.cls, hidden, labels))
+        embeds, attention_mask, _ = self.bert.embeddings.inputs(**series)
+        logits = self.cls(encode(self.bert, self.bert.embeddings(embeds), attention_mask, labels != IGNORED))
+        return MaskedLMOutput(masked_token_loss(logits, labels), logits)
 
 
 class ProqBertForSequenceClassification(_OverSeries, BertForSequenceClassification):
@@ -106,14 +91,14 @@ class ProqBertForSequenceClassification(_OverSeries, BertForSequenceClassificati
         labels: torch.Tensor | None = None,
         output_attentions: bool = False,
     ) -> SequenceClassifierOutput:
-        inputs, numbers = self.bert.embeddings.inputs(input_ids, attention_mask, quantile_ids, values)
-        encoded = self.bert(**inputs, output_attentions=output_attentions)
-        present = inputs["attention_mask"][..., None]
+        embeds, attention_mask, numbers = self.bert.embeddings.inputs(input_ids, attention_mask, quantile_ids, values)
+        hidden, attentions = encode_given(self.bert, embeds, attention_mask, output_attentions)
+        present = attention_mask[:, None].to(hidden.dtype)
         # The numbers also reach the head directly, because layer norms flatten the extremes that matter most.
-        pooled = (encoded.last_hidden_state * present).sum(dim=1) / present.sum(dim=1) + (numbers * present).sum(dim=1)
+        pooled = (present / present.sum(dim=2, keepdim=True) @ hidden + present @ numbers)[:, 0]
         logits = self.classifier(pooled)
         loss = None if labels is None else nn.functional.cross_entropy(logits, labels)
-        return SequenceClassifierOutput(loss=loss, logits=logits, attentions=encoded.attentions)
+        return SequenceClassifierOutput(loss=loss, logits=logits, attentions=attentions)
 
 
 AutoConfig.register(ProqBertConfig.model_type, ProqBertConfig)
