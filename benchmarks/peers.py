@@ -1,13 +1,17 @@
-"""`tokenize` beside meds_etl, which gets an environment of its own."""
+"""`tokenize` beside other tools, each in an environment of its own."""
 
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import duckdb
-from timing import OURS, Cost, hospital, process, report
+from timing import OURS, Cost, call, fresh, hospital, process, report
 
+# cehrbert-data pins Spark 3.1, which runs on neither Python 3.11 nor Java 17, so a second install replaces it.
+_PACKAGES = {
+    "meds": [["meds_etl==0.3.11", "polars==1.44.2"]],
+    "cehr": [["cehrbert-data==0.2.3"], ["pyspark==3.5.5", "pandas<3", "numpy<2", "pyarrow<18"]],
+}
 _EVENTS = {
     "condition_occurrence": "condition",
     "drug_exposure": "drug",
@@ -28,19 +32,20 @@ _MORE_COLUMNS = {
 }
 
 
-def _meds_programs(work: Path) -> Path:
-    folder = work / "meds"
-    if not folder.exists():
+def _programs(work: Path, peer: str) -> Path:
+    folder = work / peer
+    if not (folder / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin/pip", "install", "-q", "meds_etl==0.3.11", "polars==1.44.2"], check=True)
+        for packages in _PACKAGES[peer]:
+            process(work, folder / "bin/pip", "install", *packages)
+        (folder / "installed").touch()
     return folder / "bin"
 
 
-def _for_peers(cdm: Path) -> Path:
-    """The same rows, in parts, with the columns and the full `concept` table that the peer needs. This is not timed."""
-    folder = cdm.with_name(f"{cdm.name}-peers")
-    if folder.exists():
-        return folder
+def for_peers(source: str) -> str:
+    """The same rows, in parts, with the columns and the full `concept` table that the peers need. This is not timed."""
+    cdm = Path(source)
+    folder = fresh(cdm.with_name(f"{cdm.name}-peers"))
     folder.mkdir()
     codes = []
     for path in cdm.glob("*.parquet"):
@@ -65,30 +70,40 @@ def _for_peers(cdm: Path) -> Path:
     for name, query in tables.items():
         (folder / name).mkdir()
         duckdb.sql(f"COPY ({query}) TO '{folder / name}/part.parquet'")
-    return folder
+    return str(folder)
 
 
-def _ours(work: Path, cdm: Path) -> tuple[Cost, int]:
-    """Its cost, and the number of event rows in the CDM."""
-    shutil.rmtree(work / "out", ignore_errors=True)
-    cost = process(work, *OURS, "tokenize", "--cdm", cdm, "--out", work / "out")
-    shutil.rmtree(work / "out")
-    return cost, sum(duckdb.read_parquet(str(cdm / f"{table}.parquet")).shape[0] for table in _EVENTS)
+def _ours(work: Path, cdm: Path) -> tuple[Cost, str]:
+    """Its cost, and what it says of its work."""
+    cost = process(work, *OURS, "tokenize", "--cdm", cdm, "--out", fresh(work / "out"))
+    rows = sum(duckdb.read_parquet(str(cdm / f"{table}.parquet")).shape[0] for table in _EVENTS)
+    return cost, f"{rows:,} event rows. Ours: {cost.log[-1][1].removeprefix('samples: ').strip()}"
 
 
 def meds_etl(work: Path) -> None:
-    cdm = hospital(work, 92_000)
-    ours, rows = _ours(work, cdm)
-    theirs = process(
-        work,
-        _meds_programs(work) / "meds_etl_omop",
-        _for_peers(cdm),
-        work / "out",
-        "--num_proc",
-        2,
-        "--num_shards",
-        20,
-    )
+    cdm, program = hospital(work, 92_000), _programs(work, "meds") / "meds_etl_omop"
+    source, (ours, note) = call(work, for_peers, cdm)[1], _ours(work, cdm)
+    theirs = process(work, program, source, fresh(work / "out"), "--num_proc", 2, "--num_shards", 20)
     tables = ", ".join(f"'{name}'" for name in {*_EVENTS, *_EVENTS.values()})
     written = duckdb.sql(f"FROM '{work}/out/data/*.parquet' WHERE \"table\" IN ({tables})").shape[0]
-    report("`tokenize`, 92,000 patients, beside meds_etl", ours, theirs, f"it wrote {written:,} of {rows:,} event rows")
+    report("`tokenize`, 92,000 patients, beside meds_etl", ours, theirs, f"{note} Theirs: {written:,} event rows.")
+
+
+def cehrbert_data(work: Path) -> None:
+    """Spark's Java process is not a child that is waited for, so the baseline's memory is only its Python's."""
+    cdm, python = hospital(work, 20_000), _programs(work, "cehr") / "python"
+    source, (ours, note) = call(work, for_peers, cdm)[1], _ours(work, cdm)
+    settings = "--driver-memory 12g --conf spark.sql.shuffle.partitions=16 --conf spark.ui.enabled=false"
+    spark = {
+        "PYSPARK_SUBMIT_ARGS": f"--master local[*] {settings} pyspark-shell",
+        "PYSPARK_PYTHON": str(python),
+        "SPARK_LOCAL_IP": "127.0.0.1",
+    }
+    arguments = ["--input_folder", source, "--output_folder", fresh(work / "out"), "--domain_table_list", *_EVENTS]
+    arguments += ["-d", "1900-01-01", "-iv", "-ip", "--att_type", "cehr_bert", "--inpatient_att_type", "none"]
+    theirs = process(work, python, "-m", "cehrbert_data.apps.generate_training_data", *arguments, env=spark)
+    people, tokens = duckdb.sql(
+        f"SELECT count(*), sum(num_of_concepts) FROM '{work}/out/patient_sequence/**/*.parquet'"
+    ).fetchone()
+    note += f" Theirs: {people:,} sequences, {tokens:,} tokens."
+    report("`tokenize`, 20,000 patients, beside cehrbert-data", ours, theirs, note)

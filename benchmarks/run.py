@@ -7,18 +7,22 @@ import pkgutil
 import sys
 from pathlib import Path
 
-BENCHMARKS = {
-    "startup": "plain:startup",
-    "bootstrap": "plain:bootstrap",
+BESIDE_BASELINES = {
     "meds-etl": "peers:meds_etl",
-    "covid-search": "plain:covid_search",
-    "scale": "plain:scale",
+    "cehrbert-data": "peers:cehrbert_data",
+    "pretraining": "pretraining:pretraining",
+    "tasks": "tasks:tasks",
+    "covid-search": "resampling:covid_search",
+    "predict": "scoring:predict",
+    "startup": "startup:startup",
+    "bootstrap": "resampling:bootstrap",
 }
+BENCHMARKS = BESIDE_BASELINES | {name: f"commands:{name}" for name in ("small", "large", "dense", "scale")}
 
 if len(sys.argv) < 2 or set(sys.argv[2:]) - set(BENCHMARKS):
-    sys.exit(f"{__doc__}\nNames: {', '.join(BENCHMARKS)}")
+    sys.exit(f"{__doc__}\nNames: {', '.join(BENCHMARKS)}. With none, the first {len(BESIDE_BASELINES)} run.")
 work = Path(sys.argv[1]).absolute()
 work.mkdir(parents=True, exist_ok=True)
-print("| Work | Ours | Baseline | Ratio | Check |\n|---|---|---|---|---|")
-for name in sys.argv[2:] or BENCHMARKS:
+print("| Work | Ours | Baseline | Ratio | Check |\n|---|---|---|---|---|", flush=True)
+for name in sys.argv[2:] or BESIDE_BASELINES:
     pkgutil.resolve_name(BENCHMARKS[name])(work)

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from omop_prognosis.clock import day_end as day_end
     from omop_prognosis.clock import day_start as day_start
     from omop_prognosis.clock import has_time_of_day as has_time_of_day
+    from omop_prognosis.clock import outside_window as outside_window
     from omop_prognosis.clock import start_of as start_of
+    from omop_prognosis.concept_sets import KIDNEY_FAILURE as KIDNEY_FAILURE
     from omop_prognosis.concept_sets import ConceptSet as ConceptSet
     from omop_prognosis.errors import UserError as UserError
     from omop_prognosis.evaluation.censoring import Labels as Labels

@@ -23,6 +23,7 @@ from omop_prognosis.timeline.timelines import Timelines
 
 FORMAT = 1
 MANIFEST = "bundle.json"
+CARD = "README.md"
 SHAREABLE = (".json", ".safetensors", ".toml", ".md")
 
 

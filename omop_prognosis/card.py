@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from omop_prognosis.bundle import Bundle
+from omop_prognosis.bundle import CARD, Bundle
 from omop_prognosis.evaluation.assess import UNSEEN
 from omop_prognosis.report.words import estimate
 
@@ -45,4 +45,4 @@ def write_card(bundle: Bundle, attrition: pd.DataFrame, metrics: pd.DataFrame | 
         only_ranks=[f"{day:g}" for day, gives in zip(bundle.horizons, bundle.is_probability, strict=True) if not gives],
         notes=bundle.fitted.notes if is_model else (),
     )
-    (bundle.folders.public / "README.md").write_text(card, encoding="utf-8")
+    (bundle.folders.public / CARD).write_text(card, encoding="utf-8")

@@ -29,6 +29,12 @@ def start_of(day: date) -> int:
     return (day.toordinal() - date(1970, 1, 1).toordinal()) * DAY
 
 
+def outside_window(time: Any, start: date | None, end: date | None) -> dict[str, Any]:
+    """A cohort's exclusions for a calendar window, which takes in both its days. Either may be left open."""
+    before = {"before the calendar window": time < start_of(start)} if start else {}
+    return before | ({"after the calendar window": time > day_end(start_of(end))} if end else {})
+
+
 def calendar_day(year: Any, month: Any, day: Any) -> Any:
     """The start of a Gregorian day. Engines' own date constructors raise on an impossible day; this rolls over."""
     before_march = (14 - month) // 12

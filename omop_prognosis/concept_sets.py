@@ -11,6 +11,16 @@ from pydantic import model_validator
 from omop_prognosis.errors import UserError
 from omop_prognosis.options import Options, read_text
 
+# The sets that record a failed kidney, whichever table holds them.
+KIDNEY_FAILURE = (
+    "esrd",
+    "dialysis_chronic_procedure",
+    "dialysis_chronic_condition",
+    "dialysis_chronic_observation",
+    "kidney_transplant_procedure",
+    "kidney_transplant_status",
+)
+
 
 class ConceptSet(Options):
     """A plain list stands for `ids`, and `{ atlas = "file.json" }` for an ATLAS concept-set export."""

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,7 +15,6 @@ from omop_prognosis.options import require_format
 
 FORMAT = 1
 MARKER = "run.json"
-_MADE_BY_A_RUN = ("models", "figures", "tables", "patients/work", "patients/models", "patients/figures")
 _LOCK = ".lock"
 _NO_ROOM = 64 * 1024
 
@@ -58,6 +57,23 @@ class RunFolder:
         self.claimed = False
         self.best: str | None = None  # the model folder that development patients chose
         self._fingerprint = self.patients / "fingerprint"
+        self._ledger = self.work / "written"
+
+    def file(self, *parts: str) -> Path:
+        """Where to write a result that a job with other settings might not write over, and would have to remove."""
+        path = self.path.joinpath(*parts)
+        with self._ledger.open("a", encoding="utf-8") as ledger:
+            print(path.relative_to(self.path), file=ledger)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def _clear(self) -> None:
+        """Remove what an unfinished job wrote, and nothing that its user put beside it."""
+        for name in self._ledger.read_text(encoding="utf-8").splitlines() if self._ledger.exists() else ():
+            with suppress(OSError):  # it is gone, or its folder holds more
+                (self.path / name).unlink()
+                os.removedirs((self.path / name).parent)
+        shutil.rmtree(self.work, ignore_errors=True)
 
     def claim(self, fingerprint: str, again: bool = False) -> bool:
         """Take the folder for the job with these settings and data.
@@ -81,9 +97,7 @@ class RunFolder:
         self.mark(finished=False)
         if not same:
             self._fingerprint.unlink(missing_ok=True)
-            for made in _MADE_BY_A_RUN if marker["command"] != "cohort" else ():
-                if (self.path / made).exists():
-                    shutil.rmtree(self.path / made)
+            self._clear()
             with atomically(self._fingerprint) as partial:
                 partial.write_text(fingerprint)
         self.work.mkdir(exist_ok=True)

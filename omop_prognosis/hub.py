@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from omop_prognosis.bundle import MANIFEST, SHAREABLE, Bundle
+from omop_prognosis.bundle import CARD, MANIFEST, SHAREABLE, Bundle
 from omop_prognosis.errors import UserError
 from omop_prognosis.folder import read_marker
 from omop_prognosis.registry import Registry
@@ -51,7 +51,7 @@ def push(model: str | Path, repo: str, public: bool = False, dry_run: bool = Fal
             f"The model {bundle.name} cannot be pushed: its fitted state holds training patients' rows, as a "
             'k-NN imputer does. Train it with imputation = "median", or push a model that needs no imputation.'
         )
-    files = sorted({*bundle.manifest.files, MANIFEST, "README.md"})
+    files = sorted({*bundle.manifest.files, MANIFEST, CARD})
     for name in files:
         if not name.endswith(SHAREABLE) or "patients" in Path(name).parts or not (folder / name).is_file():
             raise UserError(

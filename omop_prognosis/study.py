@@ -82,6 +82,10 @@ class Design(Options):
     def _once_each(cls, names: Any) -> Any:
         return list(dict.fromkeys(map(str, names))) if isinstance(names, list | tuple) else names
 
+    def title(self, model: str, lookback: float | None) -> str:
+        """The name of one fit of a model, and of its folder."""
+        return f"{model}@{lookback:g}d" if len(self.lookbacks) > 1 else model
+
 
 @dataclass(frozen=True)
 class Study:

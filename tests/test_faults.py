@@ -111,6 +111,24 @@ def test_changed_data_or_settings_are_never_served_from_stale_work(hospital, tmp
     pd.testing.assert_frame_equal(op.run(study, hospital, tmp_path / "run").predictions, finished)
 
 
+def test_a_fresh_start_removes_what_the_unfinished_run_wrote_and_nothing_else(hospital, tmp_path, monkeypatch):
+    def crash(*_):
+        raise KeyboardInterrupt
+
+    study = op.load_study("ckd", QUICK | {"horizons": [1460]})
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("omop_prognosis.report.findings.Findings.summary", crash)
+        op.run(study, hospital, tmp_path, models=["last-egfr", "lasso"])
+    assert (tmp_path / "figures/importance.svg").exists()
+    mine = [tmp_path / place / "mine.txt" for place in ("models", "models/last-egfr", "figures", "patients/figures")]
+    for path in mine:
+        path.write_text("mine")
+    op.run(study, hospital, tmp_path, models=["last-egfr"])
+    assert [path.read_text() for path in mine] == ["mine"] * 4
+    assert not (tmp_path / "models/lasso").exists()
+    assert not (tmp_path / "patients/figures/shap-lasso.png").exists()
+
+
 def test_a_folder_that_holds_something_else_is_left_alone(hospital, tmp_path):
     (tmp_path / "thesis.txt").write_text("mine")
     for step in (

@@ -1,4 +1,3 @@
-import json
 import logging
 
 import numpy as np
@@ -11,8 +10,7 @@ from sklearn import metrics
 import omop_prognosis as op
 from conftest import QUICK, rewrite
 from omop_prognosis.testing import TinyCdm, check_model, timelines_of
-from omop_prognosis.training import PAPER_METRICS, MaskingCollator, load_metric
-from omop_prognosis_proq_bert.networks import MaskedPositionBert
+from omop_prognosis.training import PAPER_METRICS, load_metric
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +124,8 @@ def test_general_features_match_pandas(tmp_path):
 
 
 def test_boosting_keeps_only_the_trees_up_to_its_best_and_tells_zero_from_missing():
-    from omop_prognosis_tabular.learners import Boosting, Rows
+    from omop_prognosis_tabular.learners import Rows
+    from omop_prognosis_tabular.trees import Boosting
 
     random = np.random.default_rng(0)
 
@@ -146,53 +145,19 @@ def test_boosting_keeps_only_the_trees_up_to_its_best_and_tells_zero_from_missin
     assert risk[held_out.table[:, 0] == 0].mean() < 0.3 < 0.7 < risk[np.isnan(held_out.table[:, 0])].mean()
 
 
-def small_config():
-    return transformers.BertConfig(
-        vocab_size=30,
-        hidden_size=8,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        intermediate_size=8,
-        hidden_dropout_prob=0,
-        attention_probs_dropout_prob=0,
-    )
+def test_trees_read_counts_that_are_mostly_zero_the_same_way_after_saving(tmp_path):
+    from omop_prognosis_tabular.learners import Rows
+    from omop_prognosis_tabular.trees import Boosting, Forest
 
-
-def test_the_masked_position_head_equals_stock_bert_and_no_patient_sees_another(tmp_path):
-    torch.manual_seed(0)
-    fast = MaskedPositionBert(small_config())
-    fast.save_pretrained(tmp_path)
-    stock = transformers.BertForMaskedLM.from_pretrained(tmp_path)
-    batch = MaskingCollator(30, share=0.5)([{"input_ids": np.arange(5, end)} for end in (12, 30, 20)])
-    for network in (fast, stock):
-        network(**batch).loss.backward()
-    torch.testing.assert_close(fast(**batch).loss, stock(**batch).loss)
-    torch.testing.assert_close([p.grad for p in fast.parameters()], [p.grad for p in stock.parameters()])
-    alone = fast(**{name: tensor[:1, :7] for name, tensor in batch.items()}).logits
-    torch.testing.assert_close(alone, fast(**batch).logits[: len(alone)])
-    assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["BertForMaskedLM"]
-
-
-def test_gradient_accumulation_does_not_scale_the_loss(tmp_path):
-    rows = [{"input_ids": [5, 4, 7], "attention_mask": [1, 1, 1], "labels": [-100, 6, -100]}] * 8
-
-    def loss(steps):
-        torch.manual_seed(0)
-        arguments = transformers.TrainingArguments(
-            tmp_path,
-            per_device_train_batch_size=8 // steps,
-            gradient_accumulation_steps=steps,
-            max_steps=1,
-            save_strategy="no",
-            use_cpu=True,
-        )
-        return (
-            transformers.Trainer(MaskedPositionBert(small_config()), arguments, train_dataset=rows)
-            .train()
-            .training_loss
-        )
-
-    assert loss(4) == pytest.approx(loss(1), rel=1e-5)
+    random = np.random.default_rng(0)
+    count = random.choice([0, 1, 2], 6000, p=[0.7, 0.15, 0.15])
+    wanted = np.array([0.5, 0.1, 0.8])
+    rows = Rows(np.column_stack([count, 0 * count]).astype("f4"), random.random(6000) < wanted[count], np.ones(6000))
+    for learner in (Boosting(), Forest()):
+        settings = learner.quick_candidates()[0] | {"colsample_bytree": 1, "colsample_bynode": 1}
+        learner.save(learner.fit(rows, settings, 0, rows), tmp_path / "fit.json")
+        risks = learner.predict(learner.load(tmp_path / "fit.json"), np.array([[0, 0], [1, 0], [2, 0]], "f4"))
+        np.testing.assert_allclose(risks, wanted, atol=0.04)
 
 
 def test_hazards_recover_the_cumulative_incidence_under_censoring():

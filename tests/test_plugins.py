@@ -157,6 +157,7 @@ def test_atlas_definitions_as_cohort_and_outcome(tmp_path):
     for person, start in {1: "2010-01-01", 2: "2010-01-01", 3: "2014-12-01", 4: "2010-01-01"}.items():
         cdm.person(person, observed=(start, "2015-12-31")).condition(person, 201826, "2015-01-01")
     cdm.condition(1, 201826, "2015-03-01").condition(1, 193782, "2015-02-01").condition(2, 317009, "2012-01-01")
+    cdm.condition(2, 201826, None).condition(99, 201826, "2015-01-01")
     for name, definition in {
         "who": atlas_definition(201820),
         "what": atlas_definition(193782),
@@ -169,6 +170,10 @@ def test_atlas_definitions_as_cohort_and_outcome(tmp_path):
     )
     labels = op.cohort(tmp_path / "study.toml", cdm.write(tmp_path / "cdm"), tmp_path / "out")
     assert labels[["person_id", "days", "status"]].to_numpy().tolist() == [[1, 31, "event"], [4, 364, "censored"]]
+    counts = (tmp_path / "out/patients/rows.csv").read_text()
+    assert "condition_occurrence (for ATLAS),kept,7\n" in counts
+    assert "condition_occurrence (for ATLAS),dropped: no date,1\n" in counts
+    assert 'or was dropped from it",1\n' in counts
     (tmp_path / "who.json").unlink()
     assert not op.load_study(tmp_path / "out/study.toml").cohort.looks_ahead  # the definition travels with the study
     assert op.Registry().build("cohort", {"use": "atlas", "file": str(tmp_path / "ahead.json")}).looks_ahead

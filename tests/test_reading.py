@@ -49,6 +49,9 @@ def dated(first, second):
         "Lab export, March\n\n" + CLEAN.replace("8840\n", "8840\n\n,,,,\nNULL,NA,,\\N, \n"),
         "\n".join(",".join(f'"{cell}"' for cell in line.split(",")) for line in CLEAN.splitlines()),
         CLEAN.replace("8840", "8840.0"),
+        CLEAN.replace("8840\n", "8840\n   \n\t\n"),
+        CLEAN.replace("8840\n", "8840\r\n", 1),
+        CLEAN.replace("\n", "\r\n", 1),
         CLEAN.replace("1.5", "1.500").replace("2.25", "\uff12.\uff12\uff15"),
         CLEAN.replace("1.5,8840", "132.6,8749").replace("2.25,8840", "198.9,"),
         dated("25/03/2020 14:30", "02/04/2020 09:05"),
@@ -74,6 +77,8 @@ def test_a_file_as_users_save_it_reads_like_a_clean_one(text, tmp_path):
         (CLEAN.replace("8840\n", "8840,7,7\n", 1), "line 2: .* different numbers of fields"),
         (CLEAN.replace("measurement_concept_id", "code"), "has no column measurement_concept_id"),
         (CLEAN.encode("utf-16"), "Save the file as UTF-8"),
+        (CLEAN.replace("2.25", '"2.25'), "line 3: a quotation mark"),
+        (CLEAN.replace("2.25", "2.25 \xb5g").encode("latin-1"), "line 3: the text is not UTF-8"),
         (b"", "found no header"),
     ],
 )

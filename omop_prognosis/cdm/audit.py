@@ -28,7 +28,7 @@ def row_counts(cdm: Cdm, names: Iterable[str]) -> dict[str, dict[str, Any]]:
             counts = {row.problem: row.rows if row.problem else row.ids for row in found.itertuples()}
             counts["a further row for one person"] = int(found.rows.sum()) - sum(counts.values())
         else:
-            found = cdm.fetch(cdm.checked(name).group_by("problem").aggregate(rows=_.count()))
+            found = cdm.fetch(cdm.for_whole_tables().checked(name).group_by("problem").aggregate(rows=_.count()))
             counts = dict(zip(found.problem, map(int, found.rows), strict=True))
         kept = counts.pop(None, 0)
         dropped = {str(reason): rows for reason, rows in sorted(counts.items()) if rows}

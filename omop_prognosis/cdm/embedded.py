@@ -6,8 +6,9 @@ import sqlite3
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 from gzip import BadGzipFile
+from itertools import islice
 from pathlib import Path
 
 import duckdb
@@ -21,12 +22,7 @@ from omop_prognosis.errors import UserError
 from omop_prognosis.site import Site
 
 _MEMORY_BEFORE_SPILLING = "1500MB"
-_CSV_FAULTS = {
-    "Expected Number of Columns": "the row and the header have different numbers of fields, or the file is cut short",
-    "unterminated quote": "a quotation mark is not closed, or the file is cut short",
-    "Invalid unicode": "the text is not UTF-8",
-    "Maximum line size": "the row is over 2 MB long",
-}
+_UNION = " UNION ALL BY NAME "
 
 
 class Embedded(Engine):
@@ -46,7 +42,7 @@ class Embedded(Engine):
             config={**config, **({"memory_limit": _MEMORY_BEFORE_SPILLING} if scratch else {})}
         )
         self.connection = ibis.duckdb.from_connection(self.database)
-        self.database.execute(f"SET GLOBAL TimeZone = {quoted(site.time_zone)}; SET enable_progress_bar = false")
+        self._configure(self.database)
         self.database.execute("SET preserve_insertion_order = false")
         self._define = self._from_folder
         if source.is_file():
@@ -55,6 +51,9 @@ class Embedded(Engine):
             if self._define == self._from_duckdb:
                 with self.reporting(f"{source} is not a folder, a SQLite file or a DuckDB file that can be opened"):
                     self.database.execute(f"ATTACH {quoted(source)} AS source (TYPE duckdb, READ_ONLY)")
+
+    def _configure(self, connection: duckdb.DuckDBPyConnection) -> None:
+        connection.execute(f"SET TimeZone = {quoted(self.site.time_zone)}; SET enable_progress_bar = false")
 
     def table(self, name: str) -> ibis.Table | None:
         with self.reporting(f"Cannot read `{name}` in {self.source}"):
@@ -67,7 +66,7 @@ class Embedded(Engine):
 
     def _stream(self, sql: str, columns: pa.Schema) -> Iterator[pa.RecordBatch]:
         with self.database.cursor() as cursor:
-            cursor.execute("SET enable_progress_bar = false")
+            self._configure(cursor)
             yield from cursor.sql(sql).to_arrow_reader(BATCH_ROWS)
 
     def read_all(self, queries: Sequence[ibis.Table], take: Callable[[pa.RecordBatch], None]) -> None:
@@ -123,16 +122,22 @@ class Embedded(Engine):
             lines = ((part.path, part.line_of(column, value)) for part in parts)
             return next((f"{path}, line {line}" for path, line in lines if line), str(paths[0]))
 
-        query = " UNION ALL BY NAME ".join(part.query(name) for part in parts)
-        try:
-            Typist(self.database, self.site, name, locate).create(f"cdm_{name}", query, True)
-        except duckdb.InvalidInputException as error:
-            # DuckDB's own message repeats the patient's row.
-            message = str(error)
-            path = next((path for path in paths if str(path.absolute()) in message), paths[0])
-            line = re.search(r"Line: (\d+)", message)
-            fault = next((why for sign, why in _CSV_FAULTS.items() if sign in message), "the line ends are mixed")
-            raise UserError(f"{path}{f', line {line[1]}' if line else ''}: {fault}. Export it again.") from None
+        typist = Typist(self.database, self.site, name, locate)
+        with suppress(duckdb.InvalidInputException):  # its message repeats a patient's row
+            return typist.create(f"cdm_{name}", _UNION.join(part.query(name) for part in parts), True)
+        with ExitStack() as held:
+            queries = [held.enter_context(self._loaded(*part.slowly(name))) for part in parts]
+            typist.create(f"cdm_{name}", _UNION.join(queries), True)
+
+    @contextmanager
+    def _loaded(self, columns: list[str], rows: Iterator[Sequence[str | None]]) -> Iterator[str]:
+        """A query for rows of text that Python reads."""
+        name, texts = f"rows_{uuid.uuid4().hex}", pa.schema(dict.fromkeys(columns, pa.string()))
+        self.database.from_arrow(texts.empty_table()).create(name)
+        while some := list(islice(rows, 50_000)):
+            self.database.from_arrow(pa.table(list(zip(*some, strict=True)), schema=texts)).insert_into(name)
+        yield f"SELECT * FROM {name}"
+        self.database.execute(f"DROP TABLE {name}")
 
     def _from_duckdb(self, name: str) -> bool:
         schema_name, table = self.locate(name)
@@ -152,21 +157,15 @@ class Embedded(Engine):
         table = identifier(self.locate(name)[1])
         where = f"`{name}` in {self.source}"
         uri = f"{self.source.absolute().as_uri()}?mode=ro"
-        with closing(sqlite3.connect(uri, uri=True, check_same_thread=False)) as database:
+        with closing(sqlite3.connect(uri, uri=True)) as database:
             header = [row[1] for row in database.execute(f"PRAGMA table_info({table})")]
             if not header:
                 return False
             found = schema.match_columns(name, header, where)
             kinds = schema.columns(name)
             listing = ", ".join(_sqlite_text(identifier(header[at]), kinds[column]) for column, at in found.items())
-            cursor = database.execute(f"SELECT {listing} FROM {table}")
-            texts = pa.schema(dict.fromkeys(found, pa.string()))
-            batches = (
-                pa.record_batch(list(zip(*rows, strict=True)), texts)
-                for rows in iter(lambda: cursor.fetchmany(50_000), [])
-            )
-            self.database.register("sqlite_rows", pa.RecordBatchReader.from_batches(texts, batches))
-            self._type(name, "FROM sqlite_rows", where)
+            with self._loaded(list(found), database.execute(f"SELECT {listing} FROM {table}")) as query:
+                self._type(name, query, where)
         return True
 
 

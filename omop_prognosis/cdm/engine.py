@@ -53,6 +53,17 @@ class Engine(ABC):
         """Work a result out once, if the engine can without writing to the source."""
         return query
 
+    def settle(self, query: ibis.Table) -> ibis.Table:
+        """Ask that each column be worked out once a row, however often later steps use it."""
+        return query
+
+    def lookup(self, query: ibis.Table, key: str) -> ibis.Table:
+        """Say that a table of numbers is small and has one row for each `key`, before it is joined to a large one."""
+        return query
+
+    def compile(self, query: ibis.Table) -> str:
+        return self.connection.compile(query)
+
     def close(self) -> None:
         self.connection.disconnect()
 
@@ -75,7 +86,7 @@ class Engine(ABC):
 
         with ThreadPoolExecutor(THREADS) as pool:
             try:
-                reads = [pool.submit(read, self.connection.compile(q), q.schema().to_pyarrow()) for q in queries]
+                reads = [pool.submit(read, self.compile(query), query.schema().to_pyarrow()) for query in queries]
                 for finished in as_completed(reads):
                     finished.result()
             finally:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import NoReturn, TextIO
 
 from omop_prognosis.cdm import schema
 from omop_prognosis.cdm.engine import quoted
@@ -89,13 +89,37 @@ class Delimited:
             f"compression = '{'gzip' if _is_gzip(self.path) else 'none'}', columns = {{{columns}}})"
         )
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        with _open(self.path) as text:
-            reader = csv.reader(
-                islice(text, self.header_line, None), delimiter=self.separator, quotechar=self.quote or None
-            )
-            for row in reader:
-                yield reader.line_num + self.header_line, row
+    def _rows(self, errors: str = "replace") -> Iterator[tuple[int, list[str]]]:
+        with _open(self.path, errors) as text:
+            lines = islice(text, self.header_line, None)
+            reader = csv.reader(lines, delimiter=self.separator, quotechar=self.quote or None, strict=True)
+            try:
+                for row in reader:
+                    yield reader.line_num + self.header_line, row
+            except csv.Error:
+                self._refuse(
+                    reader.line_num + self.header_line, "a quotation mark is out of place, or the file is cut short"
+                )
+            except UnicodeDecodeError:
+                line = next(line for line, row in self._rows() if "\ufffd" in "".join(row))
+                self._refuse(line, "the text is not UTF-8")
+
+    def _refuse(self, line: int, fault: str) -> NoReturn:
+        raise UserError(f"{self.path}, line {line}: {fault}. Export it again.") from None
+
+    def slowly(self, table: str) -> tuple[list[str], Iterator[list[str | None]]]:
+        """The columns that are read, and their rows. Unlike DuckDB, this takes lines of spaces and mixed line ends."""
+        found = schema.match_columns(table, self.header, self.path)
+
+        def rows() -> Iterator[list[str | None]]:
+            for line, row in self._rows("strict"):
+                if len(row) == len(self.header):
+                    yield [row[position] or None for position in found.values()]
+                elif "".join(row).strip():
+                    fault = "the row and the header have different numbers of fields, or the file is cut short"
+                    self._refuse(line, fault)
+
+        return list(found), rows()
 
     def line_of(self, column: str, value: str) -> int | None:
         names = [schema.fold(name) for name in self.header]
@@ -121,6 +145,6 @@ def _is_gzip(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 
 
-def _open(path: Path) -> TextIO:
+def _open(path: Path, errors: str = "replace") -> TextIO:
     opener = gzip.open if _is_gzip(path) else open
-    return opener(path, "rt", encoding="utf-8-sig", errors="replace")
+    return opener(path, "rt", encoding="utf-8-sig", errors=errors)

@@ -83,7 +83,7 @@ class Converter:
 
     def convert(self, rows: ibis.Table) -> ibis.Table:
         """Adds `lab` (its number, or null), `unit` (0 once converted) and `impossible`, and converts `value`."""
-        rows = rows.left_join(self._members, rows.concept == self._members.member)
+        rows = self._engine.settle(rows).left_join(self._members, ibis._.concept == self._members.member)
         spellings = [
             (spelling, facts["ids"][0])
             for unit, facts in UNITS.items()

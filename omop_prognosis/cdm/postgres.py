@@ -1,8 +1,11 @@
 """PostgreSQL, through a connection that cannot write."""
 
 import io
+import re
+import select
+import uuid
 from collections.abc import Iterator
-from itertools import islice
+from typing import Any
 
 import ibis
 import psycopg
@@ -10,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from omop_prognosis.cdm.engine import BATCH_ROWS, ServerEngine, identifier
+from omop_prognosis.cdm.engine import ServerEngine, identifier
 from omop_prognosis.errors import UserError
 from omop_prognosis.site import Site
 
+_BYTES_AT_ONCE = 2**24
 _TYPES = {
     "smallint": "integer",
     "integer": "integer",
@@ -42,6 +46,7 @@ class Postgres(ServerEngine):
     def __init__(self, url: str, site: Site) -> None:
         super().__init__(site)
         self._url = url
+        self._uploads: dict[str, str] = {}
         self.database = self._connect()
         self.connection = ibis.postgres.from_connection(self.database)
         self._configure(self.database)
@@ -62,8 +67,9 @@ class Postgres(ServerEngine):
             "default_transaction_read_only": "on",
             "TimeZone": self.site.time_zone,
             "jit": "off",
-            # The planner takes an uploaded table for a few rows, and would scan a CDM table once for each.
+            # The planner takes an uploaded table for a few rows, and would scan a CDM table once for each, or sort it.
             "enable_nestloop": "off",
+            "enable_mergejoin": "off",
             "work_mem": "256MB",
         }.items():
             database.execute("SELECT set_config(%s, %s, false)", (setting, value))
@@ -91,13 +97,27 @@ class Postgres(ServerEngine):
         """As array literals, because a read-only role cannot make temporary tables."""
         arrays = []
         for name, column in zip(table.column_names, table.columns, strict=True):
-            values = ",".join(pc.cast(column, pa.string()).fill_null("NULL").to_pylist())
+            values = f"upload_{uuid.uuid4().hex}"  # a name until `compile` is done, or Ibis would parse them each time
+            self._uploads[values] = ",".join(pc.cast(column, pa.string()).fill_null("NULL").to_pylist())
             kind = "DOUBLE PRECISION" if pa.types.is_floating(column.type) else "BIGINT"
             arrays.append(f"unnest(CAST('{{{values}}}' AS {kind}[])) AS {identifier(name)}")
         return self.connection.sql(f"SELECT {', '.join(arrays)}", schema=ibis.Schema.from_pyarrow(table.schema))
 
+    def settle(self, query: ibis.Table) -> ibis.Table:
+        """The planner would paste a column's expression into each of its uses, but never across a LIMIT."""
+        return query.limit(2**62)
+
+    keep = settle
+
+    def lookup(self, query: ibis.Table, key: str) -> ibis.Table:
+        """Only grouping proves a key unique to the planner, which would otherwise hash the large table."""
+        return query.group_by(key).aggregate(**{name: query[name].min() for name in query.columns if name != key})
+
+    def compile(self, query: ibis.Table) -> str:
+        return re.sub(r"upload_[0-9a-f]{32}", lambda name: self._uploads.get(name[0], name[0]), super().compile(query))
+
     def _batches(self, query: ibis.Table) -> Iterator[pa.RecordBatch]:
-        return _copied(self.database, self.connection.compile(query), query.schema().to_pyarrow())
+        return _copied(self.database, self.compile(query), query.schema().to_pyarrow())
 
     def _stream(self, sql: str, columns: pa.Schema) -> Iterator[pa.RecordBatch]:
         with self._connect() as database:
@@ -112,7 +132,25 @@ def _copied(database: psycopg.Connection, sql: str, columns: pa.Schema) -> Itera
     types = pyarrow.csv.ConvertOptions(
         column_types=columns, true_values=["t"], false_values=["f"], null_values=[""], strings_can_be_null=True
     )
-    with database.cursor() as cursor, cursor.copy(f"COPY ({sql}) TO STDOUT (FORMAT csv)".encode()) as copy:
-        rows = iter(copy)
-        while text := b"".join(islice(rows, BATCH_ROWS // 4)):
+    with database.cursor() as cursor, cursor.copy(f"COPY ({sql}) TO STDOUT (FORMAT csv)".encode()):
+        for text in _whole_rows(database.pgconn):
             yield from pyarrow.csv.read_csv(io.BytesIO(text), names, lines, types).combine_chunks().to_batches()
+
+
+def _whole_rows(server: Any) -> Iterator[bytearray]:
+    """Straight from libpq, because psycopg's own loop costs several times as much as the server does for a row."""
+    text = bytearray()
+    while (row := server.get_copy_data(1))[0] >= 0:
+        if not row[0]:
+            select.select([server.socket], [], [])
+            server.consume_input()
+            continue
+        text += row[1]
+        if len(text) > _BYTES_AT_ONCE:
+            yield text
+            text = bytearray()
+    for result in list(iter(server.get_result, None)):
+        if result.status != psycopg.pq.ExecStatus.COMMAND_OK:
+            raise psycopg.DatabaseError(result.get_error_message())
+    if text:
+        yield text

@@ -94,7 +94,7 @@ class Spark(ServerEngine):
         return self.connection.table(name)
 
     def frame(self, query: ibis.Table) -> Any:
-        return self.session.sql(self.connection.compile(query))
+        return self.session.sql(self.compile(query))
 
     def keep(self, query: ibis.Table) -> ibis.Table:
         name = f"kept_{uuid.uuid4().hex}"

@@ -16,7 +16,7 @@ from omop_prognosis.clock import DAY
 from omop_prognosis.errors import UserError
 from omop_prognosis.site import Site
 
-_NULLS = r"('', 'null', 'na', 'n/a', '#n/a', 'nan', 'nat', 'none', '\n', '<na>', '.')"
+_NULLS = r"['', 'null', 'na', 'n/a', '#n/a', 'nan', 'nat', 'none', '\n', '<na>', '.']"
 _ISO = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?)?"
 _OFFSET = r"(:\d\d(?:\.\d+)?) ?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
 _DAY_OR_MONTH_FIRST = r"^\d\d?[-/.]\d\d?[-/.]\d{4}"
@@ -58,16 +58,9 @@ class Typist:
         typed = {column: _direct(column, kinds[column], held[column]) for column in held}
         texts = [column for column, sql in typed.items() if sql is None]
         if texts or is_text_file:
-            staged = [f"{sql} AS {column}" for column, sql in typed.items() if sql]
-            for column in texts:
-                text = _as_text(column, kinds[column], held[column])
-                staged.append(f"{_usual(text, kinds[column])} AS {column}_usual")
-                staged.append(
-                    f"CASE WHEN {column}_usual IS NULL AND lower(trim({text})) NOT IN {_NULLS} "
-                    f"THEN trim({text}) END AS {column}_odd"
-                )
             self.staged = f"{view}_staged"
-            self.database.execute(f"CREATE TABLE {self.staged} AS SELECT {', '.join(staged)} FROM ({query})")
+            direct = {column: sql for column, sql in typed.items() if sql}
+            self._stage(query, direct, {column: _as_text(column, kinds[column], held[column]) for column in texts})
             query = f"FROM {self.staged}"
             typed = {column: self._finished(column, kinds[column]) if column in texts else column for column in held}
             if "value_as_number" in texts:
@@ -75,6 +68,31 @@ class Typist:
                 typed["value_text"] = f"CASE WHEN try_cast({text} AS DOUBLE) IS NULL THEN {text} END"
         listing = ", ".join(f"{sql} AS {column}" for column, sql in typed.items())
         self.database.execute(f"CREATE VIEW {view} AS SELECT {listing} FROM ({query})")
+
+    def _stage(self, query: str, direct: dict[str, str], texts: dict[str, str]) -> None:
+        """Define `staged`, with NAME_usual and NAME_odd for each of `texts`.
+
+        A row's odd values are stored as one list, because even an empty text column takes 16 bytes a row.
+        """
+        kinds = schema.columns(self.table)
+        first = [f"{sql} AS {column}" for column, sql in direct.items()]
+        first += [f"{_usual(text, kinds[name])} AS {name}_usual, {text} AS {name}" for name, text in texts.items()]
+        # DuckDB would turn IN into a join, and fold the case of every value rather than of these few.
+        is_odd = {
+            name: f"({name}_usual IS NULL AND {name} IS NOT NULL AND NOT list_contains({_NULLS}, lower(trim({name}))))"
+            for name in texts
+        }
+        odd = ", ".join(f"CASE WHEN {test} THEN trim({name}) END" for name, test in is_odd.items())
+        kept, rows = [*direct, *(f"{name}_usual" for name in texts)], f"{self.staged}_rows"
+        self.database.execute(
+            f"CREATE TABLE {rows} AS SELECT {', '.join(kept)}, CASE WHEN {' OR '.join(is_odd.values()) or 'false'} "
+            f"THEN [{odd}] END AS odd FROM (SELECT {', '.join(first)} FROM ({query}))"
+        )
+        counting = ", ".join(f"count(odd[{at}])" for at in range(1, len(texts) + 2))
+        counts = self.database.execute(f"SELECT {counting} FROM {rows} WHERE odd IS NOT NULL").fetchall()[0]
+        for at, name in enumerate(texts):  # a constant spares later queries the slower readings
+            kept.append(f"{f'odd[{at + 1}]' if counts[at] else 'NULL::VARCHAR'} AS {name}_odd")
+        self.database.execute(f"CREATE VIEW {self.staged} AS SELECT {', '.join(kept)} FROM {rows}")
 
     def _first(self, column: str, condition: str = "true") -> str | None:
         query = f"SELECT {column}_odd FROM {self.staged} WHERE {column}_odd IS NOT NULL AND ({condition}) LIMIT 1"

@@ -37,6 +37,7 @@ class Cdm:
         # An export writes its own date as the end of stays that were still going on.
         self._last_discharge = self.last_time - DAY if self.site.data_end else NEVER
         self._only: ibis.Table | None = None
+        self._reads_every_row = False
 
     def until(self, time: int) -> "Cdm":
         """The CDM as it was known at `time`."""
@@ -48,6 +49,12 @@ class Cdm:
         """The records of `people.person_id`, each up to their time `until`. Other columns pass on to their records."""
         view = self._copy()
         view._only = self.upload(people)
+        return view
+
+    def for_whole_tables(self) -> "Cdm":
+        """The same view, for queries that filter nothing further."""
+        view = self._copy()
+        view._reads_every_row = True
         return view
 
     def _copy(self) -> "Cdm":
@@ -98,7 +105,10 @@ class Cdm:
         people = self.persons.select(
             *(column for column in self.persons.columns if column not in personal), last_day=day_end(_.death)
         ).rename(listed="person_id")
+        people = self.engine.lookup(people, "listed")
         joined = rows.join(people, rows.person_id == people.listed, how="left" if self._only is None else "inner")
+        if self._reads_every_row:  # otherwise, a later filter should reach the source's indexes
+            joined = self.engine.settle(joined)
         return joined.mutate(
             problem=first_problem(
                 (_.person_id.isnull(), "no person id"),
@@ -112,6 +122,10 @@ class Cdm:
     def checked(self, name: str) -> ibis.Table:
         """A table of people's records, with the reason why each row is dropped as `problem`."""
         after_death = (_.time > _.last_day, "dated after the day of death")
+        if name.endswith(AS_GIVEN):
+            rows = self.tables.raw(name)
+            start = next((rows[column] for column in rows.columns if column.endswith("_date")), ibis.literal(-NEVER))
+            return self._of_persons(rows.mutate(time=start))
         if name == "death":
             return self._of_persons(self.tables.death_rows, (_.order > 0, "a further row for one person"))
         if name == "observation_period":
@@ -209,11 +223,7 @@ class Cdm:
         rows = self.tables.find(name + AS_GIVEN)
         if rows is None:
             raise UserError(f"The cohort definition needs the table `{name}`, which this CDM lacks.")
-        start = next((rows[column] for column in rows.columns if column.endswith("_date")), None)
-        people = self.persons
-        return rows.semi_join(
-            people, [rows.person_id == people.person_id, *([] if start is None else [start <= people.until])]
-        )
+        return sound(self.checked(name + AS_GIVEN)).select(*rows.columns)
 
     @cached_property
     def periods(self) -> ibis.Table:

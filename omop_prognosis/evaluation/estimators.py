@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import logit
 
 from omop_prognosis.evaluation.censoring import summing
 
 Estimates = dict[str, np.ndarray]
 Estimator = Callable[[np.ndarray], Estimates]
 _LOGIT_BIN = 0.01
+_SETTLED = 1e-3  # the error after a step is about the square of its size
 
 
 def log_odds(risk: np.ndarray) -> np.ndarray:
@@ -106,23 +107,38 @@ def logistic_line(
     centre = x.mean()
     x = x - centre
     powers = np.stack([np.ones_like(x), x, x * x])
-    intercept, slope = np.full(cases.shape[1], centre), np.ones(cases.shape[1])
-    observed = powers[:2] @ cases
+    line = np.array([[centre], [1.0]])
+    if cases.shape[1] > 1:  # resamples lie near the line of their sum, and reach their own in about three steps
+        pooled = _newton(powers, line, cases.sum(axis=1)[:, None], totals.sum(axis=1)[:, None], fit_slope, pull)
+        line = pooled if np.isfinite(pooled).all() else line
+    intercept, slope = _newton(powers, np.repeat(line, cases.shape[1], axis=1), cases, totals, fit_slope, pull)
+    return intercept - slope * centre, slope
+
+
+def _newton(
+    powers: np.ndarray, line: np.ndarray, cases: np.ndarray, totals: np.ndarray, fit_slope: bool, pull: float
+) -> np.ndarray:
+    """`line` holds a starting intercept and slope for each column. A column leaves the loop once it has settled."""
+    found, waiting = np.full(line.shape, np.nan), np.arange(line.shape[1])
+    observed, spread = powers[:2] @ cases, powers[1].std()
     for _ in range(60):
-        risk = expit(intercept + x[:, None] * slope)
+        with np.errstate(over="ignore"):
+            risk = np.exp(powers[:2].T @ -line) if fit_slope else np.outer(np.exp(-powers[1]), np.exp(-line[0]))
+        np.reciprocal(np.add(risk, 1, out=risk), out=risk)
         expected = totals * risk
         by_intercept, by_slope = observed - powers[:2] @ expected
-        flat, mixed, steep = powers @ (expected * (1 - risk))
-        by_slope, steep = by_slope - pull * (slope - 1), steep + pull
-        slope_step = (flat * by_slope - mixed * by_intercept) / (flat * steep - mixed**2) if fit_slope else 0 * slope
-        intercept_step = (by_intercept - mixed * slope_step) / flat
-        size = np.abs(intercept_step) + np.abs(slope_step) * x.std()
-        damping = 1 / np.maximum(size, 1)  # a full step from a poor start can overshoot for good
-        intercept, slope = intercept + damping * intercept_step, slope + damping * slope_step
-        if not (size > 1e-4).any():
+        flat, mixed, steep = powers @ np.multiply(expected, np.subtract(1, risk, out=risk), out=risk)
+        by_slope, steep = by_slope - pull * (line[1] - 1), steep + pull
+        slope_step = (flat * by_slope - mixed * by_intercept) / (flat * steep - mixed**2) if fit_slope else 0 * flat
+        step = np.stack([(by_intercept - mixed * slope_step) / flat, slope_step])
+        size = np.abs(step[0]) + np.abs(step[1]) * spread
+        line = line + step / np.maximum(size, 1)  # a full step from a poor start can overshoot for good
+        found[:, waiting[size <= _SETTLED]] = line[:, size <= _SETTLED]
+        if not (going := size > _SETTLED).any():
             break
-    settled = np.where(size <= 1e-4, 1, np.nan)
-    return (intercept - slope * centre) * settled, slope * settled
+        if not going.all():
+            waiting, line, observed, totals = waiting[going], line[:, going], observed[:, going], totals[:, going]
+    return found
 
 
 def calibration_line(risk: np.ndarray, case: np.ndarray) -> Estimator:

@@ -56,9 +56,7 @@ class Findings:
         return self.scores[self.best or 0]
 
     def title(self, scores: Scores) -> str:
-        return (
-            f"{scores.model}@{scores.lookback:g}d" if len({one.lookback for one in self.scores}) > 1 else scores.model
-        )
+        return self.study.design.title(scores.model, scores.lookback)
 
     def split_title(self, split: str) -> str:
         return "cross-validated" if split == "test" and self.study.design.split.folds else split

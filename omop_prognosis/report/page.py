@@ -27,15 +27,13 @@ def embedded(svg: bytes) -> str:
 
 def write_report(findings: Findings, folder: RunFolder) -> None:
     design = findings.study.design
-    for place in (folder.path / "figures", folder.path / "tables", folder.patients / "figures"):
-        place.mkdir(exist_ok=True)
 
     def saved(name: str, figure: Figure | None) -> str | None:
         if figure is None:
             return None
         files = {kind: figures.rendered(figure, kind) for kind in ("svg", "pdf")}
         for kind, content in files.items():
-            (folder.path / "figures" / f"{name}.{kind}").write_bytes(content)
+            folder.file("figures", f"{name}.{kind}").write_bytes(content)
         return embedded(files["svg"])
 
     histories = {
@@ -60,12 +58,12 @@ def write_report(findings: Findings, folder: RunFolder) -> None:
         }
         for name, figure in (private | curves).items():
             if figure:
-                (folder.patients / "figures" / f"{name}.png").write_bytes(figures.rendered(figure, "png"))
+                folder.file("patients", "figures", f"{name}.png").write_bytes(figures.rendered(figure, "png"))
 
     characteristics, requested = tables.characteristics(findings), list(tables.requested(findings))
-    write_csv(characteristics, folder.path / "tables" / "characteristics.csv")
+    write_csv(characteristics, folder.file("tables", "characteristics.csv"))
     for number, (_, table) in enumerate(requested, 1):
-        write_csv(table, folder.path / "tables" / f"table{number}.csv")
+        write_csv(table, folder.file("tables", f"table{number}.csv"))
     page = render(
         "report.html",
         findings=findings,

@@ -103,8 +103,7 @@ def fit_all(prepared: Prepared, work: Path) -> list[Result]:
                 task = make_task(
                     prepared, fold, lookback, work / str(number) / name, {key: done[key] for key in members}
                 )
-                title = f"{name}@{lookback:g}d" if len(design.lookbacks) > 1 else name
-                title += f", {fold.name}" if len(folds) > 1 else ""
+                title = design.title(name, lookback) + (f", {fold.name}" if len(folds) > 1 else "")
                 bundle, held_out = done[name] = _fit_or_resume(task, name, title)
                 scores = results[name, lookback].scores if number else empty_scores(bundle, len(labels))
                 fill_scores(scores, fold.scored, bundle, bundle.outputs(prepared.timelines.take(fold.scored)))

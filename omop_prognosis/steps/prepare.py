@@ -176,9 +176,10 @@ class Prepared:
 
 def announce_rows(cdm: Cdm) -> pd.DataFrame:
     """Say what was dropped from the tables that were read."""
-    read = [name for name in cdm.tables.opened if name in schema.TABLES and name not in schema.VOCABULARY_TABLES]
+    read = [name for name in cdm.tables.opened if name not in schema.VOCABULARY_TABLES]
     rows: list[tuple[str, str, Any]] = []
     for name, counts in audit.row_counts(cdm, read).items():
+        name = name.replace(schema.AS_GIVEN, " (for ATLAS)")
         rows.append((name, "kept", counts["kept"]))
         for reason, count in counts["dropped"].items():
             rows.append((name, f"dropped: {reason}", count))

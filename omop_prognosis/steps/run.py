@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from omop_prognosis import ranks, splits
-from omop_prognosis.bundle import Bundle
+from omop_prognosis.bundle import CARD, MANIFEST, Bundle
 from omop_prognosis.card import write_card
 from omop_prognosis.errors import UserError
 from omop_prognosis.evaluation.estimators import Ranking
@@ -91,16 +91,14 @@ def run(study: StudyLike, cdm: Source, out: Source, site: SiteFile = None, model
 
 def keep_bundle(bundle: Bundle, folder: RunFolder) -> Bundle:
     """Copy a bundle to `models/` in a run folder."""
-    several = len(bundle.study.design.lookbacks) > 1
-    name = f"{bundle.name}@{bundle.manifest.lookback:g}d" if several else bundle.name
-    public = folder.path / "models" / name
-    shutil.rmtree(public, ignore_errors=True)
-    for file in (*bundle.manifest.files, "bundle.json"):
-        (public / file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(bundle.folders.public / file, public / file)
-    if bundle.manifest.holds_training_rows:
-        shutil.copytree(bundle.folders.private, folder.patients / "models" / name, dirs_exist_ok=True)
-    return Bundle.open(public, bundle.study.registry)
+    name = bundle.study.design.title(bundle.name, bundle.manifest.lookback)
+    for file in (*bundle.manifest.files, MANIFEST):
+        shutil.copyfile(bundle.folders.public / file, folder.file("models", name, file))
+    folder.file("models", name, CARD)
+    private = bundle.folders.private
+    for path in filter(Path.is_file, private.rglob("*")) if bundle.manifest.holds_training_rows else ():
+        shutil.copyfile(path, folder.file("patients", "models", name, *path.relative_to(private).parts))
+    return Bundle.open(folder.path / "models" / name, bundle.study.registry)
 
 
 def _best(prepared: Prepared, results: Sequence[Result]) -> int | None:

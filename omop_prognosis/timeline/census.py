@@ -30,7 +30,8 @@ class Tally:
     def of(cls, timeline: Timeline) -> "Tally":
         events, names = timeline.events, timeline.codes["name"].to_numpy()
         numeric, bits = ~np.isnan(events.value), len(names).bit_length()
-        pairs = events.sample.astype(np.int32 if len(timeline) << bits < 2**30 else np.int64)  # 32 bits sort faster
+        width = np.int32 if len(timeline) << bits < 2**30 else np.int64  # 32 bits sort faster
+        pairs: np.ndarray = events.sample.astype(width)
         pairs = np.sort((pairs << bits | events.code) << 1 | numeric)
         pairs = pairs[starts_of_runs(pairs)]
         codes = pairs >> 1 & (1 << bits) - 1

@@ -38,9 +38,10 @@ class Cutter:
             hidden = samples["hidden"].iloc[part] if "hidden" in samples else None
             sample, rows, time = self._events(block, bounds, first[part], stop[part] - first[part], hidden)
             visits, link = self._visits(block, bounds, sample, block.events["visit"].take(rows))
-            columns = (block.events[name].take(rows) for name in ("code", "value", "bound"))
+            code, value, bound = (block.events[name].take(rows) for name in ("code", "value", "bound"))
             people = samples.iloc[part][SAMPLE_COLUMNS].reset_index(drop=True)
-            yield Timeline(people, Events(sample, time, *columns, link), visits, codes, self.concept_sets)
+            events = Events(sample, time, code, value, bound, link)
+            yield Timeline(people, events, visits, codes, self.concept_sets)
 
     def _events(
         self, block: Block, bounds: "_Bounds", first: np.ndarray, lengths: np.ndarray, hidden: pd.Series | None

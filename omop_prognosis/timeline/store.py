@@ -99,12 +99,12 @@ class Store(ABC):
     def __init__(self, cdm: Cdm, people: pd.DataFrame) -> None:
         self.cdm = cdm
         self.person_ids = people["person_id"].to_numpy()
-        chosen = cdm.only(people[["person_id", "until"]].assign(person=np.arange(len(people))))
+        chosen = cdm.only(people[["person_id", "until"]].assign(person=np.arange(len(people)))).for_whole_tables()
         domains = [domain for domain in Domain if cdm.has(domain)] or [Domain.VISIT]
         domains.sort(key=lambda domain: domain is not Domain.LAB)  # the longest read starts first
         self.queries = [_rows_of(chosen, domain) for domain in domains]
         owners = ibis.union(*(cdm.tables.raw(TABLE_OF[domain]).select("person_id") for domain in domains))
-        owners = owners.join(chosen.persons.select("person_id", "person"), "person_id")
+        owners = owners.join(cdm.engine.lookup(chosen.persons.select("person_id", "person"), "person_id"), "person_id")
         counted = cdm.fetch(owners.group_by("person").aggregate(rows=_.count()))
         counts = np.zeros(len(people), np.int64)
         counts[counted["person"]] = counted["rows"]

@@ -18,6 +18,7 @@ class Hazards:
 
     horizons: Sequence[float]
     subfolder = ""
+    targets_each = 3  # columns of `targets` for each horizon
 
     @property
     def names(self) -> list[str]:
@@ -59,6 +60,7 @@ class Hazards:
 class Binary:
     horizons: Sequence[float]  # just one
     subfolder: str
+    targets_each = 2
 
     @property
     def names(self) -> list[str]:
@@ -84,7 +86,7 @@ Head = Hazards | Binary
 
 def taught_loss(head: Head, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """The head's own loss. Columns of `targets` beyond its own are a teacher's log odds, to stay near."""
-    own = 3 * len(head.horizons) if isinstance(head, Hazards) else 2
+    own = head.targets_each * len(head.horizons)
     loss = head.loss(logits, targets[:, :own])
     if targets.shape[1] == own:
         return loss

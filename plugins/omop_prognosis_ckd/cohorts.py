@@ -8,7 +8,7 @@ import pandas as pd
 from ibis import _
 from pydantic import Field
 
-from omop_prognosis import DAY, Cdm, Cohort, Samples, age_in_years, day_end, day_start, shown_roughly, start_of
+from omop_prognosis import DAY, Cdm, Cohort, Samples, age_in_years, day_start, outside_window, shown_roughly
 from omop_prognosis_ckd.runs import EgfrSource, days, egfr_results, first_confirmed_run
 
 _UACR_LIMIT = 30
@@ -35,11 +35,7 @@ class _LowEgfr(Cohort):
                 periods.start <= rows.index_time - self.prior_observation_days * DAY,
             ]
             rows = rows.left_join(periods, [*holds, periods.end >= day_start(rows.index_time)])
-        rules = {}
-        if self.start:
-            rules["before the calendar window"] = rows.index_time < start_of(self.start)
-        if self.end:
-            rules["after the calendar window"] = rows.index_time > day_end(start_of(self.end))
+        rules = outside_window(rows.index_time, self.start, self.end)
         if self.prior_observation_days:
             rules[f"under {self.prior_observation_days} days of prior observation"] = rows.observed.isnull()
         if adults_above is not None:

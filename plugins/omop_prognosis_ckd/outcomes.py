@@ -6,17 +6,8 @@ import ibis
 from ibis import _
 from pydantic import Field
 
-from omop_prognosis import Cdm, Ending, Outcome
+from omop_prognosis import KIDNEY_FAILURE, Cdm, Ending, Outcome
 from omop_prognosis_ckd.runs import EgfrSource, days, egfr_results, first_confirmed_run
-
-_TREATED = (
-    "esrd",
-    "dialysis_chronic_procedure",
-    "dialysis_chronic_condition",
-    "dialysis_chronic_observation",
-    "kidney_transplant_procedure",
-    "kidney_transplant_status",
-)
 
 
 class _EgfrOutcome(Outcome):
@@ -40,7 +31,7 @@ class KidneyFailure(_EgfrOutcome):
     def endings(self, cdm: Cdm, samples: ibis.Table) -> dict[str, Ending]:
         endings = {
             f"eGFR below {self.threshold:g}": Ending(self._runs(cdm).select("person_id", time=_.confirmed)),
-            "ESRD, dialysis or transplant": Ending(cdm.records(*_TREATED).select("person_id", time=_.known)),
+            "ESRD, dialysis or transplant": Ending(cdm.records(*KIDNEY_FAILURE).select("person_id", time=_.known)),
         }
         if self.decline:
             endings[f"{self.decline:.0%} decline in eGFR"] = Ending(self._declines(cdm, samples, self.decline))

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from omop_prognosis import (
     HOUR,
+    KIDNEY_FAILURE,
     NEVER,
     Cdm,
     Cohort,
@@ -23,20 +24,12 @@ from omop_prognosis import (
     day_end,
     day_start,
     has_time_of_day,
+    outside_window,
     shown_roughly,
-    start_of,
 )
 
 _TEST_WINDOW = 48 * HOUR
 _POSITIVE_WORDS = ["positive", "detected", "present", "reactive", "pos"]
-_KIDNEY_FAILURE = (
-    "esrd",
-    "dialysis_chronic_procedure",
-    "dialysis_chronic_condition",
-    "dialysis_chronic_observation",
-    "kidney_transplant_procedure",
-    "kidney_transplant_status",
-)
 
 
 def stays(cdm: Cdm) -> ibis.Table:
@@ -93,15 +86,10 @@ class Covid(Cohort):
                 )
         early = _.known.between(_.index_time, _.cutoff_time)
         rows = self._first_stays(cdm).join(cdm.persons.select("person_id", "birth"), "person_id")
-        rows = _flagged(rows, "failure", cdm.records(*_KIDNEY_FAILURE), _.known < _.index_time)
+        rows = _flagged(rows, "failure", cdm.records(*KIDNEY_FAILURE), _.known < _.index_time)
         rows = _flagged(rows, "dialysis", cdm.records("dialysis_procedure"), early)
         rows = _flagged(rows, "icu", cdm.records("visit_icu", domains=(Domain.WARD, Domain.VISIT)), early)
-        rules = {}
-        if self.start:
-            rules["before the calendar window"] = rows.index_time < start_of(self.start)
-        if self.end:
-            rules["after the calendar window"] = rows.index_time > day_end(start_of(self.end))
-        rules |= {
+        rules = outside_window(rows.index_time, self.start, self.end) | {
             "under 18": age_in_years(rows.birth, rows.index_time) < 18,
             "ESRD, chronic dialysis or a transplant before admission": rows.failure,
             f"dialysis in the first {self.hours} hours": rows.dialysis,

@@ -12,8 +12,10 @@ from pydantic import Field
 
 from omop_prognosis import SMALLEST_COUNT, Explanation, FeatureSet, Fitted, Folders, Model, Task, Timelines
 from omop_prognosis_tabular.imputation import Imputation, Imputer
-from omop_prognosis_tabular.learners import Boosting, Forest, Learner, Regression, Rows, Settings
+from omop_prognosis_tabular.learners import Learner, Rows, Settings
+from omop_prognosis_tabular.regression import Regression
 from omop_prognosis_tabular.search import Problem, cross_validate, inner_folds, with_horizon
+from omop_prognosis_tabular.trees import Boosting, Forest
 
 _STATE, _DONORS = "tabular.json", "donors.npy"
 _FEWEST_CASES = 2  # so that every inner fold trains on one

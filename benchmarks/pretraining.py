@@ -1,0 +1,95 @@
+"""Pre-training beside stock `BertForMaskedLM` under stock `Trainer`: one network, one loss, one set of sequences."""
+
+import time
+from pathlib import Path
+
+from timing import OURS, call, fresh, hospital, process, report
+
+_VOCABULARY, _BATCH = 20_000, 32
+_SIZES = {  # the options of `proq-bert-paper`, and the steps on a CPU and on a GPU
+    "2 layers x 128": ({"size": "laptop", "hidden": 128}, 10, 300),
+    "the paper's size": ({"size": "paper"}, 2, 300),
+}
+
+
+def pretraining(work: Path) -> None:
+    tokens = fresh(work / "tokens")
+    process(work, *OURS, "tokenize", "ckd", "--cdm", hospital(work, 20_000), "--out", tokens)
+    for name, size in _SIZES.items():
+        (ours, mine), (theirs, stock) = (call(work, one_epoch, tokens, *size, side) for side in ("ours", "stock"))
+        count = mine["tokens"]
+        note = (
+            f"{count / ours.seconds:,.0f} and {count / theirs.seconds:,.0f} real tokens a second on {mine['device']}; "
+            f"mean loss {mine['loss']:.2f} and {stock['loss']:.2f}; stock's batches are {stock['padding']:.0%} padding"
+        )
+        report(f"Pre-training at {name}", ours, theirs, note)
+
+
+def one_epoch(tokens: str, options: dict, cpu_steps: int, gpu_steps: int, side: str) -> dict:
+    """The clock runs from the start of the epoch to its last update."""
+    import torch
+    import transformers
+    from datasets import Dataset
+
+    import omop_prognosis as op
+    from omop_prognosis.training.lean import LeanTrainer, Rows
+    from omop_prognosis.training.trainer import Job
+
+    gpu, tokenized, registry = torch.cuda.is_available(), op.Tokenized(Path(tokens)), op.Registry()
+    corpus = tokenized.dataset("pretraining").data.table
+    records = Dataset(corpus.slice(0, _BATCH * (gpu_steps if gpu else cpu_steps)).select(["input_ids", "length"]))
+    model = registry.build("model", {"use": "proq-bert-paper", **options})
+    tokenizer, shape = registry.build("tokenizer", {"use": "proq"}).load(tokenized.tokenizer_folder), model.shape
+    config = model.config(
+        tokenizer,
+        vocab_size=_VOCABULARY,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        hidden_size=shape.hidden,
+    )
+    transformers.set_seed(0)
+    out, positions, marks = fresh(Path("checkpoints")), [], []
+    if side == "ours":
+        collator = model.masking_collator(tokenizer)
+        arguments = Job("", None, None, None, collator, None, out, 1, 1, _BATCH, shape.learning_rate, 0, 0).arguments()
+        arguments.eval_strategy = arguments.save_strategy = "no"
+        trainer = LeanTrainer(model.pretrainer(config), arguments, collator, Rows(records))
+    else:
+        masking = transformers.DataCollatorForLanguageModeling(
+            transformers.AutoTokenizer.from_pretrained(tokenized.tokenizer_folder)
+        )
+
+        def collator(rows: list) -> dict:
+            batch = masking(rows)
+            positions.append(batch["input_ids"].numel())
+            return batch
+
+        arguments = transformers.TrainingArguments(
+            out,
+            num_train_epochs=1,
+            per_device_train_batch_size=_BATCH,
+            learning_rate=shape.learning_rate,
+            warmup_steps=0.05,
+            bf16=gpu,
+            save_strategy="no",
+            report_to="none",
+        )
+        trainer = transformers.Trainer(transformers.BertForMaskedLM(config), arguments, collator, records)
+
+    class Clock(transformers.TrainerCallback):
+        def on_epoch_begin(self, *unused: object, **others: object) -> None:
+            if gpu:
+                torch.cuda.synchronize()
+            marks.append(time.perf_counter())
+
+        on_epoch_end = on_epoch_begin
+
+    trainer.add_callback(Clock())
+    loss, count = trainer.train().training_loss, sum(records["length"])
+    return {
+        "seconds": marks[-1] - marks[0],
+        "loss": loss,
+        "tokens": count,
+        "padding": 1 - count / max(sum(positions), count),
+        "device": torch.cuda.get_device_name() if gpu else "the CPU",
+    }

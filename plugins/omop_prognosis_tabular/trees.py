@@ -1,0 +1,156 @@
+"""Boosted trees and a random forest, both from XGBoost."""
+
+import json
+import shutil
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import xgboost
+
+from omop_prognosis_tabular.learners import Learner, Rows, Settings
+
+_BINS = 128
+_MOST_ROUNDS = 2000
+_ROUNDS_WITHOUT_GAIN = 40
+
+
+@cache
+def device() -> str:
+    """XGBoost falls back to the CPU where a driver has no usable GPU, and its configuration then says so."""
+    if not (xgboost.build_info()["USE_CUDA"] and shutil.which("nvidia-smi")):
+        return "cpu"
+    with warnings.catch_warnings(action="ignore"):
+        probe = xgboost.train({"device": "cuda"}, xgboost.DMatrix(np.zeros((2, 1)), [0, 1]), 1)
+    return json.loads(probe.save_config())["learner"]["generic_param"]["device"]
+
+
+def _drawn(count: int, draw: Callable[[], Settings]) -> list[Settings]:
+    return [draw() for _ in range(count)]
+
+
+def _thinned(table: np.ndarray, columns: list[int]) -> np.ndarray:
+    """With the zeros of these columns as missing. XGBoost skips such cells, and can still split them off."""
+    chosen = np.zeros(table.shape[1], bool)
+    chosen[columns] = True
+    return np.where((table == 0) & chosen, np.float32("nan"), table)
+
+
+def _binned(rows: Rows) -> tuple[xgboost.QuantileDMatrix, list[int]]:
+    """The matrix, and the columns that were thinned: those that are mostly zero, and never missing or negative."""
+    if rows.prepared is None:
+        features = rows.table[:, :-1]
+        columns = np.flatnonzero((features.min(axis=0) == 0) & ((features == 0).mean(axis=0) > 0.5)).tolist()
+        table = _thinned(rows.table, columns)
+        rows.prepared = xgboost.QuantileDMatrix(table, rows.case, weight=rows.weight, max_bin=_BINS), columns
+    return rows.prepared
+
+
+def _marked(fit: xgboost.Booster, columns: list[int]) -> xgboost.Booster:
+    fit.set_attr(thinned=json.dumps(columns))
+    return fit
+
+
+def _as_fitted(fit: xgboost.Booster, table: np.ndarray) -> np.ndarray:
+    return _thinned(table, json.loads(fit.attr("thinned") or "[]"))
+
+
+class _Trees(Learner):
+    def _shared(self, rows: Rows, seed: int) -> Settings:
+        rising = "(" + "0," * (rows.table.shape[1] - 1) + "1)"
+        return {"seed": seed, "device": device(), "max_bin": _BINS, "monotone_constraints": rising}
+
+    def contributions(self, fit: xgboost.Booster, table: np.ndarray) -> np.ndarray:
+        return fit.predict(xgboost.DMatrix(_as_fitted(fit, table)), pred_contribs=True)[:, :-1]
+
+    def save(self, fit: xgboost.Booster, path: Path) -> None:
+        fit.save_model(path)
+
+    def load(self, path: Path) -> xgboost.Booster:
+        return xgboost.Booster(model_file=path)
+
+
+class Boosting(_Trees):
+    def quick_candidates(self) -> list[Settings]:
+        shapes = ((4, 3, 0.3), (2, 1, 0.5), (6, 8, 0.2))
+        return [
+            {
+                "max_depth": depth,
+                "min_child_weight": least,
+                "colsample_bytree": share,
+                "subsample": 0.8,
+                "eta": 0.04,
+                "lambda": 10,
+            }
+            for depth, least, share in shapes
+        ]
+
+    def paper_candidates(self, random: np.random.Generator) -> list[Settings]:
+        return _drawn(
+            5000,
+            lambda: {
+                "max_depth": int(random.integers(2, 9)),
+                "min_child_weight": float(random.choice([0.5, 1, 2, 5, 10])),
+                "colsample_bytree": float(random.choice([0.3, 0.5, 0.7, 1])),
+                "subsample": float(random.choice([0.5, 0.7, 0.85, 1])),
+                "eta": float(random.choice([0.01, 0.03, 0.05, 0.1, 0.2])),
+                "lambda": float(random.choice([0.1, 1, 3, 10, 30])),
+                "gamma": float(random.choice([0, 0.1, 1])),
+                "rounds": int(random.choice([50, 100, 200, 400, 800])),
+            },
+        )
+
+    def fit(self, rows: Rows, settings: Settings, seed: int, held_out: Rows | None = None) -> xgboost.Booster:
+        parameters = self._shared(rows, seed) | {"objective": "binary:logistic"} | settings
+        rounds = parameters.pop("rounds", None)
+        matrix, columns = _binned(rows)
+        matrix.set_base_margin(rows.table[:, -1])
+        if rounds or held_out is None:
+            return _marked(xgboost.train(parameters, matrix, rounds), columns)
+        watched = xgboost.DMatrix(
+            _thinned(held_out.table, columns), held_out.case, weight=held_out.weight, base_margin=held_out.table[:, -1]
+        )
+        stopping = {
+            "evals": [(watched, "held_out")],
+            "early_stopping_rounds": _ROUNDS_WITHOUT_GAIN,
+            "verbose_eval": False,
+        }
+        booster = xgboost.train(parameters, matrix, _MOST_ROUNDS, **stopping)
+        return _marked(booster[: booster.best_iteration + 1], columns)  # `predict` would use the later trees too
+
+    def final_settings(self, settings: Settings, fits: Sequence[xgboost.Booster]) -> Settings:
+        return {"rounds": round(1.15 * float(np.mean([fit.num_boosted_rounds() for fit in fits])))} | settings
+
+    def predict(self, fit: xgboost.Booster, table: np.ndarray) -> np.ndarray:
+        return fit.inplace_predict(_as_fitted(fit, table), base_margin=np.ascontiguousarray(table[:, -1]))
+
+
+class Forest(_Trees):
+    """XGBoost's forest mode with squared error: each leaf is its patients' event rate, as in any probability forest."""
+
+    def quick_candidates(self) -> list[Settings]:
+        return [
+            {"max_depth": 9, "min_child_weight": least, "colsample_bynode": 0.25, "num_parallel_tree": 150}
+            for least in (15, 50)
+        ]
+
+    def paper_candidates(self, random: np.random.Generator) -> list[Settings]:
+        return _drawn(
+            5000,
+            lambda: {
+                "max_depth": int(random.integers(3, 15)),
+                "min_child_weight": int(random.integers(1, 40)),
+                "colsample_bynode": float(random.choice([0.1, 0.15, 0.2, 0.3, 0.5, 0.7])),
+                "num_parallel_tree": int(random.choice([50, 100, 200, 400])),
+            },
+        )
+
+    def fit(self, rows: Rows, settings: Settings, seed: int, held_out: Rows | None = None) -> xgboost.Booster:
+        forest = {"objective": "reg:squarederror", "eta": 1, "lambda": 0, "subsample": 0.632}
+        matrix, columns = _binned(rows)
+        return _marked(xgboost.train(self._shared(rows, seed) | forest | settings, matrix, 1), columns)
+
+    def predict(self, fit: xgboost.Booster, table: np.ndarray) -> np.ndarray:
+        return fit.inplace_predict(_as_fitted(fit, table)).clip(1e-4, 1 - 1e-4)
