@@ -5,8 +5,14 @@ from typing import TYPE_CHECKING
 from omop_prognosis.lazy import exports
 
 if TYPE_CHECKING:
-    from omop_prognosis.bundle import Bundle as Bundle
+    from omop_prognosis.cdm.concept_sets import KIDNEY_FAILURE as KIDNEY_FAILURE
+    from omop_prognosis.cdm.concept_sets import ConceptSet as ConceptSet
+    from omop_prognosis.cdm.labs import FEMALE as FEMALE
+    from omop_prognosis.cdm.labs import LABS as LABS
+    from omop_prognosis.cdm.labs import MALE as MALE
+    from omop_prognosis.cdm.labs import ckd_epi_2021 as ckd_epi_2021
     from omop_prognosis.cdm.schema import Domain as Domain
+    from omop_prognosis.cdm.site import Site as Site
     from omop_prognosis.cdm.view import VISIT_KINDS as VISIT_KINDS
     from omop_prognosis.cdm.view import Cdm as Cdm
     from omop_prognosis.cdm.view import open_cdm as open_cdm
@@ -20,37 +26,31 @@ if TYPE_CHECKING:
     from omop_prognosis.clock import has_time_of_day as has_time_of_day
     from omop_prognosis.clock import outside_window as outside_window
     from omop_prognosis.clock import start_of as start_of
-    from omop_prognosis.concept_sets import KIDNEY_FAILURE as KIDNEY_FAILURE
-    from omop_prognosis.concept_sets import ConceptSet as ConceptSet
     from omop_prognosis.errors import UserError as UserError
     from omop_prognosis.evaluation.censoring import Labels as Labels
     from omop_prognosis.evaluation.estimators import log_odds as log_odds
-    from omop_prognosis.hooks import hookimpl as hookimpl
-    from omop_prognosis.hub import load_model as load_model
-    from omop_prognosis.hub import push as push
-    from omop_prognosis.interfaces import Cohort as Cohort
-    from omop_prognosis.interfaces import Ending as Ending
-    from omop_prognosis.interfaces import Explanation as Explanation
-    from omop_prognosis.interfaces import FeatureSet as FeatureSet
-    from omop_prognosis.interfaces import Fitted as Fitted
-    from omop_prognosis.interfaces import Folders as Folders
-    from omop_prognosis.interfaces import Model as Model
-    from omop_prognosis.interfaces import Outcome as Outcome
-    from omop_prognosis.interfaces import Samples as Samples
-    from omop_prognosis.interfaces import Task as Task
-    from omop_prognosis.interfaces import Tokenizer as Tokenizer
-    from omop_prognosis.labs import FEMALE as FEMALE
-    from omop_prognosis.labs import LABS as LABS
-    from omop_prognosis.labs import MALE as MALE
-    from omop_prognosis.labs import ckd_epi_2021 as ckd_epi_2021
+    from omop_prognosis.extending.hooks import hookimpl as hookimpl
+    from omop_prognosis.extending.interfaces import Cohort as Cohort
+    from omop_prognosis.extending.interfaces import Ending as Ending
+    from omop_prognosis.extending.interfaces import Explanation as Explanation
+    from omop_prognosis.extending.interfaces import FeatureSet as FeatureSet
+    from omop_prognosis.extending.interfaces import Fitted as Fitted
+    from omop_prognosis.extending.interfaces import Folders as Folders
+    from omop_prognosis.extending.interfaces import Model as Model
+    from omop_prognosis.extending.interfaces import Outcome as Outcome
+    from omop_prognosis.extending.interfaces import Samples as Samples
+    from omop_prognosis.extending.interfaces import Task as Task
+    from omop_prognosis.extending.interfaces import Tokenizer as Tokenizer
+    from omop_prognosis.extending.registry import Registry as Registry
+    from omop_prognosis.labelling.splits import lottery as lottery
     from omop_prognosis.options import Options as Options
     from omop_prognosis.options import read_text as read_text
     from omop_prognosis.privacy import SMALLEST_COUNT as SMALLEST_COUNT
     from omop_prognosis.privacy import shown_roughly as shown_roughly
-    from omop_prognosis.registry import Registry as Registry
+    from omop_prognosis.sharing.bundle import Bundle as Bundle
+    from omop_prognosis.sharing.hub import load_model as load_model
+    from omop_prognosis.sharing.hub import push as push
     from omop_prognosis.simulator.hospital import simulate as simulate
-    from omop_prognosis.site import Site as Site
-    from omop_prognosis.splits import lottery as lottery
     from omop_prognosis.steps.check import check as check
     from omop_prognosis.steps.cohort import cohort as cohort
     from omop_prognosis.steps.demo import demo as demo

@@ -187,7 +187,7 @@ def new_plugin(
     name: str, out: Annotated[Path | None, typer.Option(help="The folder to write; NAME by default.")] = None
 ) -> None:
     """Write an installable cohort plugin with a passing test."""
-    from omop_prognosis.scaffold import write_plugin
+    from omop_prognosis.extending.scaffold import write_plugin
 
     folder = write_plugin(name, out)
     print(f"Next: pip install -e {folder.absolute()} && pytest {folder}")

@@ -37,13 +37,18 @@ def shown_roughly(count: int, hide: bool = False) -> str:
     return shown(count if is_small(count) else to_nearest_five(count), hide)
 
 
-def shown_flow(remaining: Sequence[int]) -> Iterable[tuple[str, str]]:
-    """`removed` and `remaining` at each step, such that no two published totals differ by a small count."""
+def far_apart(counts: Iterable[int]) -> list[bool]:
+    """Which of a run of nested totals to publish, so that no two differ by a small count. The earlier ones win."""
     visible, last = [], 0
-    for count in reversed(remaining):
-        visible.append(not is_small(count - last))
+    for count in counts:
+        visible.append(not is_small(abs(count - last)))
         last = count if visible[-1] else last
-    visible.reverse()
+    return visible
+
+
+def shown_flow(remaining: Sequence[int]) -> Iterable[tuple[str, str]]:
+    """`removed` and `remaining` at each step."""
+    visible = far_apart(reversed(remaining))[::-1]
     for step, count in enumerate(remaining):
         removed = remaining[step - 1] - count
         whole = (visible[step] and visible[step - 1]) or not removed

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 import tomli_w
 from pydantic import Field, field_validator, model_validator
 
-from omop_prognosis.concept_sets import ConceptSet, anchor_files, built_in
+from omop_prognosis.cdm.concept_sets import ConceptSet, anchor_files, built_in
 from omop_prognosis.errors import UserError
+from omop_prognosis.extending.registry import Registry
 from omop_prognosis.options import Options, read_toml, require_format
-from omop_prognosis.registry import Registry
 
 if TYPE_CHECKING:
-    from omop_prognosis.interfaces import Cohort, Model, Outcome
+    from omop_prognosis.extending.interfaces import Cohort, Model, Outcome
 
 FORMAT = 1
 Days = Annotated[float, Field(gt=0, le=73050)]

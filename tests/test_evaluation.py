@@ -185,6 +185,17 @@ def test_a_rare_subgroup_cannot_be_had_by_subtraction():
     assert public.query("level == 'rare'")["value"].isna().all()
 
 
+def test_event_counts_at_two_horizons_never_differ_by_a_few():
+    days = np.repeat([0.5, 1.5, 2.5, 9], [40, 30, 4, 500])
+    table = pd.DataFrame({"person_id": range(574), "days": days, "status": "event", "split": "test"})
+    risk = np.random.default_rng(0).random((574, 3))
+    design = op.load_study("ckd", {"horizons": [1, 2, 3], "resamples": 20}).design
+    public = publishable(assess(design, table, table[[]], [Scores("a", 1, risk, 0 * risk + 0.5, [True] * 3)])).metrics
+    values = public.pivot(index="metric", columns="horizon", values="value")
+    assert values.loc["events"].fillna(-1).tolist() == [40, -1, 74]
+    assert values[2][["prevalence", "sensitivity", "roc_auc"]].isna().tolist() == [True, True, False]
+
+
 @settings(derandomize=True, database=None)
 @given(st.lists(st.sampled_from([0, 1, 3, 9, 10, 50]), min_size=2, max_size=8))
 def test_no_two_published_totals_of_a_flow_chart_differ_by_a_small_count(drops):

@@ -152,8 +152,8 @@ def test_trees_read_counts_that_are_mostly_zero_the_same_way_after_saving(tmp_pa
     random = np.random.default_rng(0)
     count = random.choice([0, 1, 2], 6000, p=[0.7, 0.15, 0.15])
     wanted = np.array([0.5, 0.1, 0.8])
-    rows = Rows(np.column_stack([count, 0 * count]).astype("f4"), random.random(6000) < wanted[count], np.ones(6000))
     for learner in (Boosting(), Forest()):
+        rows = Rows(np.column_stack([count, 0 * count]), random.random(6000) < wanted[count], np.ones(6000))
         settings = learner.quick_candidates()[0] | {"colsample_bytree": 1, "colsample_bynode": 1}
         learner.save(learner.fit(rows, settings, 0, rows), tmp_path / "fit.json")
         risks = learner.predict(learner.load(tmp_path / "fit.json"), np.array([[0, 0], [1, 0], [2, 0]], "f4"))
@@ -215,7 +215,7 @@ def test_the_seven_metrics_match_scikit_learn():
 
 @pytest.mark.parametrize("name", ["proq-bert", "proq-bert-paper", "cehr-bert"])
 def test_removing_the_top_records_moves_the_risk_more_than_removing_others(name, every_model, timelines):
-    from omop_prognosis.attribution import by_removal
+    from omop_prognosis.report.attribution import by_removal
 
     bundle, some = bundle_of(every_model, name), timelines.spread(15)
     table = by_removal(bundle, some).table

@@ -8,9 +8,9 @@ import pandas as pd
 from ibis import _
 
 from omop_prognosis.cdm import schema
+from omop_prognosis.cdm.labs import LABS, UNITS
 from omop_prognosis.cdm.measurements import UNKNOWN_SCALE
 from omop_prognosis.cdm.view import Cdm
-from omop_prognosis.labs import LABS, UNITS
 
 
 def row_counts(cdm: Cdm, names: Iterable[str]) -> dict[str, dict[str, Any]]:

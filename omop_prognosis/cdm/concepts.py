@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 import ibis
 import pyarrow as pa
 
+from omop_prognosis.cdm.concept_sets import ConceptSet
 from omop_prognosis.cdm.engine import Engine
-from omop_prognosis.concept_sets import ConceptSet
 from omop_prognosis.errors import UserError
 
 _LONGEST_LITERAL_LIST = 200

@@ -17,9 +17,9 @@ import pyarrow as pa
 
 from omop_prognosis.cdm import files, schema
 from omop_prognosis.cdm.engine import BATCH_ROWS, THREADS, Engine, identifier, quoted
+from omop_prognosis.cdm.site import Site
 from omop_prognosis.cdm.spelling import Typist
 from omop_prognosis.errors import UserError
-from omop_prognosis.site import Site
 
 _MEMORY_BEFORE_SPILLING = "1500MB"
 _UNION = " UNION ALL BY NAME "

@@ -16,9 +16,9 @@ import pyarrow as pa
 
 from omop_prognosis.cdm import schema
 from omop_prognosis.cdm.schema import Kind
+from omop_prognosis.cdm.site import Site
 from omop_prognosis.clock import DAY
 from omop_prognosis.errors import UserError
-from omop_prognosis.site import Site
 
 BATCH_ROWS = 1_000_000
 THREADS = min(os.cpu_count() or 1, 4)

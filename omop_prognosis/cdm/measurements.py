@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from omop_prognosis.cdm.concepts import Concepts
 from omop_prognosis.cdm.engine import Engine
+from omop_prognosis.cdm.labs import LABS, UNITS
 from omop_prognosis.errors import UserError
-from omop_prognosis.labs import LABS, UNITS
 
 UNKNOWN_SCALE = -1
 LAB_NUMBERS = {name: number for number, name in enumerate(LABS, 1)}

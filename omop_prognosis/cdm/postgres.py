@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from omop_prognosis.cdm.engine import ServerEngine, identifier
+from omop_prognosis.cdm.site import Site
 from omop_prognosis.errors import UserError
-from omop_prognosis.site import Site
 
 _BYTES_AT_ONCE = 2**24
 _TYPES = {

@@ -17,8 +17,8 @@ from pyspark.sql import SparkSession
 
 from omop_prognosis.cdm import schema
 from omop_prognosis.cdm.engine import ServerEngine, identifier, quoted
+from omop_prognosis.cdm.site import Site
 from omop_prognosis.errors import UserError
-from omop_prognosis.site import Site
 
 _TYPES = {
     "tinyint": "integer",

@@ -12,9 +12,9 @@ import duckdb
 from omop_prognosis.cdm import schema
 from omop_prognosis.cdm.engine import long_key, quoted
 from omop_prognosis.cdm.schema import Kind
+from omop_prognosis.cdm.site import Site
 from omop_prognosis.clock import DAY
 from omop_prognosis.errors import UserError
-from omop_prognosis.site import Site
 
 _NULLS = r"['', 'null', 'na', 'n/a', '#n/a', 'nan', 'nat', 'none', '\n', '<na>', '.']"
 _ISO = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?)?"

@@ -8,11 +8,11 @@ import pyarrow as pa
 from ibis import _
 
 from omop_prognosis.cdm import schema
+from omop_prognosis.cdm.concept_sets import ConceptSet
 from omop_prognosis.cdm.concepts import Concepts
 from omop_prognosis.cdm.engine import Engine, column_types
 from omop_prognosis.cdm.measurements import with_results
 from omop_prognosis.clock import DAY, HOUR, calendar_day, day_end, day_start
-from omop_prognosis.concept_sets import ConceptSet
 from omop_prognosis.errors import UserError
 
 log = logging.getLogger(__name__)

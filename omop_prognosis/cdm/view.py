@@ -11,15 +11,15 @@ import pandas as pd
 import pyarrow as pa
 from ibis import _
 
+from omop_prognosis.cdm.concept_sets import ConceptSet, built_in
 from omop_prognosis.cdm.engine import connect
+from omop_prognosis.cdm.labs import FEMALE, LABS, MALE, ckd_epi_2021
 from omop_prognosis.cdm.measurements import LAB_NUMBERS, Converter
 from omop_prognosis.cdm.schema import AS_GIVEN, EVENT_TABLES, Domain, is_read
+from omop_prognosis.cdm.site import Site, load_site
 from omop_prognosis.cdm.tables import NO_TIME, Tables, first_problem, sound
 from omop_prognosis.clock import DAY, NEVER, YEAR, day_end, day_start, start_of
-from omop_prognosis.concept_sets import ConceptSet, built_in
 from omop_prognosis.errors import MissingTable, UserError
-from omop_prognosis.labs import FEMALE, LABS, MALE, ckd_epi_2021
-from omop_prognosis.site import Site, load_site
 
 VISIT_KINDS = ("inpatient", "outpatient", "emergency", "other")
 CODED = (Domain.CONDITION, Domain.DRUG, Domain.PROCEDURE, Domain.OBSERVATION, Domain.DEVICE)

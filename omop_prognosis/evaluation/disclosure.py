@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from omop_prognosis.evaluation.assess import AT_THRESHOLD, Assessment
-from omop_prognosis.privacy import SMALLEST_COUNT, hidden_parts, shown_roughly
+from omop_prognosis.privacy import SMALLEST_COUNT, far_apart, hidden_parts, shown_roughly
 
 METRIC_COLUMNS = ["model", "lookback", "horizon", "split", "metric", "value", "low", "high", "note"]
 _RESULT = METRIC_COLUMNS[4:]
@@ -49,6 +49,9 @@ def _metrics(table: pd.DataFrame) -> pd.DataFrame:
         table, across_splits, "split", "non_events"
     )
     events |= _small(table.all_events - table.events)
+    for _, rows in table.groupby(["model", "lookback", "split"]):
+        longest_first = rows.groupby("horizon")["events"].first()[::-1]
+        events[rows.index] |= ~rows["horizon"].isin(longest_first.index[far_apart(longest_first)])
     _hide(table, _small(table.events, table.non_events) & (metric != "patients"), _FEW)
     _hide(table, people & (metric == "patients"), _REVEALING)
     _hide(table, (people | events) & metric.isin(_FROM_THE_EVENTS), _REVEALING)

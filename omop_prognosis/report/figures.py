@@ -11,9 +11,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from omop_prognosis.attribution import Importance
 from omop_prognosis.evaluation.estimators import net_benefit
 from omop_prognosis.privacy import SMALLEST_COUNT
+from omop_prognosis.report.attribution import Importance
 from omop_prognosis.report.curves import incidence, risk_groups
 from omop_prognosis.report.findings import Findings
 from omop_prognosis.report.words import days

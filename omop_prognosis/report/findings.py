@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from omop_prognosis.attribution import Importance
-from omop_prognosis.bundle import Bundle
 from omop_prognosis.evaluation.assess import UNSEEN, Assessment, Scores
 from omop_prognosis.evaluation.censoring import Labels
+from omop_prognosis.report.attribution import Importance
 from omop_prognosis.report.words import days, estimate
+from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.study import Study
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from omop_prognosis.cdm.labs import LABS
 from omop_prognosis.clock import DAY
-from omop_prognosis.labs import LABS
 from omop_prognosis.report.figures import COLOURS, percent, short
 from omop_prognosis.report.words import days
 from omop_prognosis.timeline.batch import Timeline

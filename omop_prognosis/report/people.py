@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
+from omop_prognosis.cdm.labs import FEMALE, MALE
 from omop_prognosis.cdm.view import Cdm
 from omop_prognosis.clock import age_in_years
-from omop_prognosis.labels import SUBGROUP
-from omop_prognosis.labs import FEMALE, MALE
+from omop_prognosis.labelling.labels import SUBGROUP
 from omop_prognosis.privacy import HIDDEN, SMALLEST_COUNT, hidden_parts, shown_roughly, to_nearest_five
 
 _RACES = {

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from omop_prognosis.cdm.concept_sets import built_in
+from omop_prognosis.cdm.labs import FEMALE, LABS, MALE, UNITS, ckd_epi_2021
 from omop_prognosis.cdm.schema import EVENT_TABLES
 from omop_prognosis.clock import DAY
-from omop_prognosis.concept_sets import built_in
-from omop_prognosis.labs import FEMALE, LABS, MALE, UNITS, ckd_epi_2021
 from omop_prognosis.simulator.lives import DIALYSIS_EGFR, YEAR
 
 INPATIENT, OUTPATIENT, EMERGENCY = 9201, 9202, 9203

@@ -10,11 +10,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from omop_prognosis import splits
 from omop_prognosis.cdm import audit, schema
+from omop_prognosis.cdm.site import load_site
 from omop_prognosis.cdm.view import Cdm, open_cdm
 from omop_prognosis.errors import UserError
-from omop_prognosis.site import load_site
+from omop_prognosis.labelling import splits
 from omop_prognosis.steps.prepare import Prepared, SiteFile, Source
 from omop_prognosis.study import Study, StudyLike, load_study
 

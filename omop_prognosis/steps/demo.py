@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from omop_prognosis.errors import UserError
-from omop_prognosis.registry import Registry
+from omop_prognosis.extending.registry import Registry
 from omop_prognosis.simulator.hospital import simulate
 from omop_prognosis.steps.run import Run, run
 from omop_prognosis.study import load_study

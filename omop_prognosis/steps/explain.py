@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from omop_prognosis.attribution import by_removal, readable
 from omop_prognosis.errors import UserError
 from omop_prognosis.folder import atomically
-from omop_prognosis.hub import load_model
 from omop_prognosis.report import figures
+from omop_prognosis.report.attribution import by_removal, readable
 from omop_prognosis.report.page import embedded, render
 from omop_prognosis.report.patient import patient_figure
 from omop_prognosis.report.words import days
+from omop_prognosis.sharing.hub import load_model
 from omop_prognosis.steps.predict import cdm_for_scoring, eligible, end_of, withheld
 from omop_prognosis.steps.prepare import SiteFile, Source
 from omop_prognosis.study import whole

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from omop_prognosis import splits
-from omop_prognosis.bundle import MANIFEST, Bundle
-from omop_prognosis.coverage import reference_of
 from omop_prognosis.errors import UserError
 from omop_prognosis.evaluation.assess import Scores
-from omop_prognosis.interfaces import Folders, Task
+from omop_prognosis.extending.interfaces import Folders, Task
+from omop_prognosis.labelling import splits
+from omop_prognosis.sharing.bundle import MANIFEST, Bundle
+from omop_prognosis.sharing.coverage import reference_of
 from omop_prognosis.steps.prepare import Prepared
 from omop_prognosis.study import Study, whole
 

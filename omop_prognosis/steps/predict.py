@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from omop_prognosis.bundle import Bundle
 from omop_prognosis.cdm.view import Cdm, open_cdm
 from omop_prognosis.clock import DAY, day_end, start_of
-from omop_prognosis.coverage import Coverage
 from omop_prognosis.errors import MissingTable, UserError
-from omop_prognosis.hub import load_models
-from omop_prognosis.labels import first_endings, select
+from omop_prognosis.labelling.labels import first_endings, select
+from omop_prognosis.sharing.bundle import Bundle
+from omop_prognosis.sharing.coverage import Coverage
+from omop_prognosis.sharing.hub import load_models
 from omop_prognosis.steps.fitting import empty_scores, long_form
 from omop_prognosis.steps.prepare import SiteFile, Source, announce_rows, with_timestamps, write_patients
 from omop_prognosis.study import Study, whole

@@ -12,16 +12,16 @@ from typing import Any
 import pandas as pd
 import xxhash
 
-from omop_prognosis import labels as labelling
-from omop_prognosis import splits
 from omop_prognosis.cdm import audit, schema
+from omop_prognosis.cdm.site import Site, load_site
 from omop_prognosis.cdm.view import Cdm, open_cdm
 from omop_prognosis.errors import UserError
 from omop_prognosis.evaluation.assess import LEAST_IN_VIEW
 from omop_prognosis.evaluation.censoring import Labels
 from omop_prognosis.folder import RunFolder, atomically, run_folder
+from omop_prognosis.labelling import splits
+from omop_prognosis.labelling.labels import Selection, label
 from omop_prognosis.privacy import shown_flow, shown_roughly, write_csv
-from omop_prognosis.site import Site, load_site
 from omop_prognosis.study import Study
 from omop_prognosis.timeline.store import gather
 from omop_prognosis.timeline.timelines import Timelines
@@ -76,14 +76,14 @@ def everyone(cdm: Cdm, cutoff: int) -> pd.DataFrame:
 class Prepared:
     study: Study
     cdm: Cdm
-    selection: labelling.Selection
+    selection: Selection
     labels: pd.DataFrame  # in order of person and cutoff, like every `Timelines`
     timelines: Timelines = None  # type: ignore[assignment]  # set by `gather`
     population: Timelines | None = None
 
     @classmethod
     def of(cls, study: Study, cdm: Cdm, external: bool = False) -> "Prepared":
-        selection = labelling.label(study, cdm)
+        selection = label(study, cdm)
         if external:
             labels = selection.kept.reset_index(drop=True).assign(split="external")
         else:

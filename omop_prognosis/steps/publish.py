@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from omop_prognosis.attribution import importance, readable
-from omop_prognosis.bundle import Bundle
-from omop_prognosis.card import write_card
 from omop_prognosis.evaluation.assess import UNSEEN, Scores, assess
 from omop_prognosis.evaluation.disclosure import METRIC_COLUMNS, publishable
 from omop_prognosis.folder import RunFolder
 from omop_prognosis.privacy import write_csv
+from omop_prognosis.report.attribution import importance, readable
 from omop_prognosis.report.findings import Findings
 from omop_prognosis.report.page import write_report
 from omop_prognosis.report.people import subgroups_of
+from omop_prognosis.sharing.bundle import Bundle
+from omop_prognosis.sharing.card import write_card
 from omop_prognosis.steps.fitting import long_form
 from omop_prognosis.steps.prepare import Prepared, write_patients, write_row_counts
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from omop_prognosis import ranks, splits
-from omop_prognosis.bundle import CARD, MANIFEST, Bundle
-from omop_prognosis.card import write_card
 from omop_prognosis.errors import UserError
 from omop_prognosis.evaluation.estimators import Ranking
+from omop_prognosis.extending.interfaces import Folders
 from omop_prognosis.folder import RunFolder, read_marker
-from omop_prognosis.interfaces import Folders
+from omop_prognosis.labelling import splits
+from omop_prognosis.sharing.bundle import CARD, MANIFEST, Bundle
+from omop_prognosis.sharing.card import write_card
 from omop_prognosis.steps.fitting import Result, fit_all, make_task, requirements
 from omop_prognosis.steps.prepare import (
     Prepared,
@@ -28,6 +28,7 @@ from omop_prognosis.steps.prepare import (
 )
 from omop_prognosis.steps.publish import publish
 from omop_prognosis.study import StudyLike, load_study
+from omop_prognosis.training import ranks
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from omop_prognosis import splits
 from omop_prognosis.clock import NEVER
 from omop_prognosis.errors import UserError
+from omop_prognosis.extending.registry import Registry
 from omop_prognosis.folder import atomically
-from omop_prognosis.registry import Registry
+from omop_prognosis.labelling import splits
 from omop_prognosis.steps.prepare import (
     LABEL_COLUMNS,
     Prepared,

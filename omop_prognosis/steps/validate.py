@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from omop_prognosis.bundle import MANIFEST
-from omop_prognosis.coverage import Coverage
 from omop_prognosis.errors import UserError
 from omop_prognosis.folder import read_marker
-from omop_prognosis.hub import load_models
+from omop_prognosis.labelling.splits import lottery
 from omop_prognosis.privacy import write_csv
-from omop_prognosis.splits import lottery
+from omop_prognosis.sharing.bundle import MANIFEST
+from omop_prognosis.sharing.coverage import Coverage
+from omop_prognosis.sharing.hub import load_models
 from omop_prognosis.steps.fitting import empty_scores, fill_scores
 from omop_prognosis.steps.prepare import FEWEST_EVENTS, Prepared, SiteFile, Source, workspace
 from omop_prognosis.steps.publish import publish

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from omop_prognosis.bundle import Bundle
+from omop_prognosis.cdm.concept_sets import ConceptSet, built_in
 from omop_prognosis.cdm.schema import Domain
 from omop_prognosis.cdm.view import Cdm, open_cdm
-from omop_prognosis.concept_sets import ConceptSet, built_in
-from omop_prognosis.interfaces import Cohort, Tokenizer
-from omop_prognosis.labels import TIMES, select
+from omop_prognosis.extending.interfaces import Cohort, Tokenizer
+from omop_prognosis.labelling.labels import TIMES, select
+from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.steps.prepare import SiteFile, with_timestamps
 from omop_prognosis.timeline.store import gather
 from omop_prognosis.timeline.timelines import Timelines

@@ -5,9 +5,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, Self
 
+from omop_prognosis.cdm.concept_sets import built_in
+from omop_prognosis.cdm.labs import FEMALE, LABS, MALE, UNITS
 from omop_prognosis.cdm.schema import EVENT_TABLES
-from omop_prognosis.concept_sets import built_in
-from omop_prognosis.labs import FEMALE, LABS, MALE, UNITS
 
 
 def _when(stem: str, when: object) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 
+from omop_prognosis.cdm.labs import LABS
 from omop_prognosis.cdm.measurements import UNKNOWN_SCALE
 from omop_prognosis.cdm.schema import Domain
-from omop_prognosis.labs import LABS
 from omop_prognosis.timeline.arrays import sort_order, starts_of_runs
 
 BLOCK_ROWS = 500_000  # small enough for the processor's cache, and to pack a sort key with its row number

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from omop_prognosis.interfaces import Explanation, Fitted
+from omop_prognosis.extending.interfaces import Explanation, Fitted
 from omop_prognosis.timeline.timelines import Timelines
 from omop_prognosis.training.batches import Batch, padded
 from omop_prognosis.training.heads import Head

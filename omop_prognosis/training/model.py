@@ -18,11 +18,11 @@ from pydantic import Field, model_validator
 from omop_prognosis.errors import UserError
 from omop_prognosis.evaluation.censoring import Labels
 from omop_prognosis.evaluation.estimators import log_odds
+from omop_prognosis.extending.interfaces import Fitted, Folders, Model, Task, Tokenizer
+from omop_prognosis.extending.registry import Registry
 from omop_prognosis.folder import write_json
-from omop_prognosis.hub import load_model
-from omop_prognosis.interfaces import Fitted, Folders, Model, Task, Tokenizer
 from omop_prognosis.privacy import shown
-from omop_prognosis.registry import Registry
+from omop_prognosis.sharing.hub import load_model
 from omop_prognosis.timeline.timelines import Timelines
 from omop_prognosis.training.batches import MaskingCollator, PaddingCollator
 from omop_prognosis.training.heads import Head, heads_for

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
-from omop_prognosis import ranks
 from omop_prognosis.errors import UserError
+from omop_prognosis.training import ranks
 from omop_prognosis.training.heads import Binary, Head, taught_loss
 from omop_prognosis.training.lean import LeanTrainer, Rows
 

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import field_validator
 
-from omop_prognosis.concept_sets import ConceptSet, anchor_files
+from omop_prognosis.cdm.concept_sets import ConceptSet, anchor_files
 from omop_prognosis.options import Options, read_toml, require_format
 
 FORMAT = 1

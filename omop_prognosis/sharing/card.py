@@ -7,9 +7,9 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from omop_prognosis.bundle import CARD, Bundle
 from omop_prognosis.evaluation.assess import UNSEEN
 from omop_prognosis.report.words import estimate
+from omop_prognosis.sharing.bundle import CARD, Bundle
 
 _SHOWN = ("patients", "events", "roc_auc", "pr_auc", "brier", "calibration_slope", "observed_expected")
 

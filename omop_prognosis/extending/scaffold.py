@@ -5,7 +5,7 @@ from pathlib import Path
 from string import Template
 
 from omop_prognosis.errors import UserError
-from omop_prognosis.registry import Registry
+from omop_prognosis.extending.registry import Registry
 
 _TEMPLATES = Path(__file__).with_name("plugin_template")
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from omop_prognosis.bundle import Bundle
 from omop_prognosis.cdm.view import Cdm
-from omop_prognosis.interfaces import Explanation
+from omop_prognosis.extending.interfaces import Explanation
 from omop_prognosis.privacy import SMALLEST_COUNT
+from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.timeline.batch import Timeline
 from omop_prognosis.timeline.timelines import Timelines
 

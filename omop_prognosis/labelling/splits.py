@@ -9,7 +9,7 @@ import pandas as pd
 
 from omop_prognosis.clock import DAY, NEVER, start_of
 from omop_prognosis.errors import UserError
-from omop_prognosis.labels import Selection
+from omop_prognosis.labelling.labels import Selection
 from omop_prognosis.study import Design
 
 log = logging.getLogger(__name__)

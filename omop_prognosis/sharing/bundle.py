@@ -14,10 +14,10 @@ from omop_prognosis.errors import UserError
 from omop_prognosis.evaluation.bootstrap import Resamples
 from omop_prognosis.evaluation.calibration import METHODS, Curve, apply_curve, fit_curve, youden_threshold
 from omop_prognosis.evaluation.censoring import Labels
+from omop_prognosis.extending.interfaces import Fitted, Folders, Model
+from omop_prognosis.extending.registry import Registry
 from omop_prognosis.folder import write_json
-from omop_prognosis.interfaces import Fitted, Folders, Model
 from omop_prognosis.options import Options, read_text, require_format
-from omop_prognosis.registry import Registry
 from omop_prognosis.study import Study, load_study
 from omop_prognosis.timeline.timelines import Timelines
 

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     import numpy as np
     import pandas as pd
 
-    from omop_prognosis.bundle import Bundle
     from omop_prognosis.cdm.view import Cdm
     from omop_prognosis.evaluation.censoring import Labels
-    from omop_prognosis.registry import Registry
+    from omop_prognosis.extending.registry import Registry
+    from omop_prognosis.sharing.bundle import Bundle
     from omop_prognosis.study import Study
     from omop_prognosis.timeline.batch import Timeline, Window
     from omop_prognosis.timeline.timelines import Timelines

@@ -10,7 +10,7 @@ from ibis import _
 from omop_prognosis.cdm.view import Cdm
 from omop_prognosis.clock import DAY, day_end, day_start
 from omop_prognosis.errors import UserError
-from omop_prognosis.interfaces import Cohort, Outcome
+from omop_prognosis.extending.interfaces import Cohort, Outcome
 from omop_prognosis.study import Study
 
 KEY = ["person_id", "cutoff_time"]

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from omop_prognosis.bundle import Bundle
 from omop_prognosis.errors import UserError
 from omop_prognosis.privacy import is_small
+from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.timeline.census import Census
 from omop_prognosis.timeline.timelines import Timelines
 

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from omop_prognosis.bundle import CARD, MANIFEST, SHAREABLE, Bundle
 from omop_prognosis.errors import UserError
+from omop_prognosis.extending.registry import Registry
 from omop_prognosis.folder import read_marker
-from omop_prognosis.registry import Registry
+from omop_prognosis.sharing.bundle import CARD, MANIFEST, SHAREABLE, Bundle
 
 _REPO = r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*"
 

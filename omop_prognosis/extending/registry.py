@@ -8,8 +8,8 @@ from typing import Any
 
 import pluggy
 
-from omop_prognosis import hooks
 from omop_prognosis.errors import UserError
+from omop_prognosis.extending import hooks
 
 KINDS = {
     "study": "studies",

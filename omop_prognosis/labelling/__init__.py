@@ -1,0 +1,1 @@
+"""From a cohort and an outcome to labels, and their split."""
