@@ -43,11 +43,14 @@ def stays(cdm: Cdm) -> ibis.Table:
     return visits.group_by("person_id", "stay").aggregate(admission=_.time.min(), discharge=_.end.max()).drop("stay")
 
 
-def _flagged(rows: ibis.Table, name: str, records: ibis.Table, condition: ibis.Deferred) -> ibis.Table:
-    """`rows`, one a person, with a column that says whether any of the person's `records` meets the condition."""
-    found = rows.join(records.select("person_id", "known"), "person_id").filter(condition)
-    found = found.select(having=_.person_id).distinct()
-    return rows.left_join(found, rows.person_id == found.having).mutate(**{name: _.having.notnull()}).drop("having")
+def _flagged(people: ibis.Table, **flags: tuple[ibis.Table, ibis.Deferred]) -> ibis.Table:
+    """`people`, with a column for each flag that says whether any of the person's records meets its condition."""
+    rows = people
+    for name, (records, condition) in flags.items():
+        found = people.join(records.select("person_id", "known"), "person_id").filter(condition)
+        found = found.select(having=_.person_id).distinct()
+        rows = rows.left_join(found, _.person_id == found.having).mutate(**{name: _.having.notnull()}).drop("having")
+    return rows
 
 
 class Covid(Cohort):
@@ -85,10 +88,12 @@ class Covid(Cohort):
                     "visit_start_datetime."
                 )
         early = _.known.between(_.index_time, _.cutoff_time)
-        rows = self._first_stays(cdm).join(cdm.persons.select("person_id", "birth"), "person_id")
-        rows = _flagged(rows, "failure", cdm.records(*KIDNEY_FAILURE), _.known < _.index_time)
-        rows = _flagged(rows, "dialysis", cdm.records("dialysis_procedure"), early)
-        rows = _flagged(rows, "icu", cdm.records("visit_icu", domains=(Domain.WARD, Domain.VISIT)), early)
+        rows = _flagged(
+            cdm.keep(self._first_stays(cdm).join(cdm.persons.select("person_id", "birth"), "person_id")),
+            failure=(cdm.records(*KIDNEY_FAILURE), _.known < _.index_time),
+            dialysis=(cdm.records("dialysis_procedure"), early),
+            icu=(cdm.records("visit_icu", domains=(Domain.WARD, Domain.VISIT)), early),
+        )
         rules = outside_window(rows.index_time, self.start, self.end) | {
             "under 18": age_in_years(rows.birth, rows.index_time) < 18,
             "ESRD, chronic dialysis or a transplant before admission": rows.failure,
