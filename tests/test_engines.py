@@ -82,7 +82,9 @@ def test_postgres_gives_the_same_check_of_an_atlas_study(cdm, postgres):
 
 def test_a_postgres_query_that_fails_after_some_rows_gives_no_rows(postgres):
     with op.open_cdm(postgres, op.Site(**SCHEMAS)) as view:
-        query = view.engine.connection.sql("SELECT 1 / (5000 - n) AS n FROM generate_series(1, 9000) n", schema={"n": "int64"})
+        query = view.engine.connection.sql(
+            "SELECT 1 / (5000 - n) AS n FROM generate_series(1, 9000) n", schema={"n": "int64"}
+        )
         for read in (view.fetch, lambda query: view.engine.read_all([query], len)):
             with pytest.raises(op.UserError, match="division by zero"):
                 read(query)

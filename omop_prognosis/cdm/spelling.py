@@ -41,7 +41,7 @@ _ORDERS = {"dmy": ("%d/%m/%Y", "%d-%m-%Y", "%d.%m.%Y"), "mdy": ("%m/%d/%Y", "%m-
 
 
 def _seconds(timestamp: str) -> str:
-    return f"CAST(floor(epoch({timestamp})) AS BIGINT)"
+    return f"date_diff('second', TIMESTAMP '1970-01-01', {timestamp})"
 
 
 @dataclass

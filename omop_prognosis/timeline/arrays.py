@@ -30,37 +30,34 @@ def sort_order(keys: list[np.ndarray], tie_breakers: list[np.ndarray] | None = N
     """The order of a stable sort by integer `keys`, then by `tie_breakers`.
 
     Keys and row numbers are packed into one integer, which sorts several times faster than a sort by many columns.
+    Keys too wide for one take several such sorts, from the last key to the first.
     """
-    rows = len(keys[0])
-    if not rows:
+    if not len(keys[0]):
         return np.zeros(0, np.int64)
-    row_bits = rows.bit_length()
-    packed, bits = np.zeros(rows, np.int64), 0
-    for key in keys:
-        width = (int(key.max()) - int(key.min())).bit_length()
-        if bits + width + row_bits > 63:
-            packed, bits = _ranks(packed) if bits > row_bits else (packed, bits)
-            key, width = _ranks(key) if bits + width + row_bits > 63 else (key, width)
-        if bits + width + row_bits > 63:
-            return np.lexsort([*keys, *(tie_breakers or [])][::-1])
-        packed <<= width
-        packed += key
-        packed -= int(key.min())
-        bits += width
-    packed <<= row_bits
-    packed |= np.arange(rows)
-    packed.sort()
-    order = packed & ((1 << row_bits) - 1)
+    room, order, waiting = 63 - len(keys[0]).bit_length(), None, list(keys)
+    while waiting:
+        packed, bits = np.zeros(len(keys[0]), np.int64), 0
+        while waiting and bits + (width := (int(waiting[-1].max()) - int(waiting[-1].min())).bit_length()) <= room:
+            key = waiting.pop()
+            packed |= np.subtract(key, int(key.min()), dtype=np.int64) << bits
+            bits += width
+        if waiting and not bits:
+            packed, bits = waiting.pop(), 64
+        order = _sorted(packed, bits, room) if order is None else order.take(_sorted(packed.take(order), bits, room))
+    assert order is not None
     if tie_breakers:
-        packed >>= row_bits
-        first = starts_of_runs(packed)
+        first = starts_of_runs(*(key.take(order) for key in keys))
         tied = np.flatnonzero(~first | np.append(~first[1:], False))
         members = order[tied]
-        order[tied] = members[np.lexsort([*(key[members] for key in tie_breakers[::-1]), packed[tied]])]
+        order[tied] = members[np.lexsort([*(key[members] for key in tie_breakers[::-1]), np.cumsum(first[tied])])]
     return order
 
 
-def _ranks(key: np.ndarray) -> tuple[np.ndarray, int]:
-    firsts = np.flatnonzero(starts_of_runs(key))  # a panel's results come together, and are ranked once
-    distinct, ranks = np.unique(key[firsts], return_inverse=True)
-    return np.repeat(ranks, np.diff(firsts, append=len(key))), (len(distinct) - 1).bit_length()
+def _sorted(key: np.ndarray, bits: int, room: int) -> np.ndarray:
+    if bits <= 16 or bits > room:  # NumPy sorts 16 bits by radix
+        return np.argsort(key.astype(np.uint16) if bits <= 16 else key, kind="stable")
+    key <<= 63 - room
+    key |= np.arange(len(key))
+    key.sort()
+    key &= (1 << 63 - room) - 1
+    return key

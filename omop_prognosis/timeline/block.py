@@ -39,7 +39,8 @@ class Block:
         code, codes = _numbered_codes(rows)
         block = cls(int(rows["person"].min()) if len(code) else 0, {}, {}, codes)
         moment = block.origin(rows["person"]) + rows["time"]
-        order = sort_order([moment, code], [rows["value"], rows["bound"], rows["visit_id"], rows["delay"]])
+        tie_breakers = [rows[name] for name in ("value", "bound", "visit_id", "delay")]
+        order = sort_order([rows["person"], rows["time"], code], tie_breakers)
         is_visit = rows["domain"].take(order) == Domain.VISIT
         visits, events = order[is_visit], order[~is_visit]
         shared = {"moment": moment, "delay": rows["delay"], "code": code}
