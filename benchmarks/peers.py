@@ -51,7 +51,8 @@ def for_peers(source: str) -> str:
     for path in cdm.glob("*.parquet"):
         columns = duckdb.read_parquet(str(path)).columns
         if "person_id" in columns and path.stem != "truth":
-            more = _MORE_COLUMNS.get(path.stem, "")
+            more = f"row_number() OVER () AS {path.stem}_id, " if path.stem in _EVENTS else ""
+            more += _MORE_COLUMNS.get(path.stem, "")
             duckdb.sql(
                 f"COPY (SELECT *, {more} FROM '{path}') TO '{folder / path.stem}' (FORMAT parquet, "
                 "FILE_SIZE_BYTES '32MB')"
