@@ -18,7 +18,7 @@ def tasks(work: Path) -> None:
     ours = process(work, *OURS, "run", *source, "--models", "proq-bert", "--out", fresh(work / "out"))
     with (work / "out/patients/metrics.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if (row["split"], row["metric"]) == ("test", "roc_auc")]
-    aucs = {(float(row["lookback"]), float(row["horizon"])): float(row["value"] or "nan") for row in rows}
+    (auc,) = (row for row in rows if (float(row["lookback"]), float(row["horizon"])) == _WHOLE)
     process(work, *OURS, "pretrain", *source, "--set", _STOCK_SIZE, "--out", fresh(work / "encoder"))
     seconds = 0.0
     for lookback in _LOOKBACKS:
@@ -26,8 +26,8 @@ def tasks(work: Path) -> None:
         theirs, stock = call(work, fine_tuned, work / "tokens", work / "encoder", lookback == _WHOLE[0])
         seconds += stock["for_all_horizons"]
     note = (
-        f"test ROC-AUC {aucs[_WHOLE]:.3f} and {stock['roc_auc']:.3f} on the task that stock trains whole, in "
-        f"{duration(theirs.seconds)}; ours is {min(aucs.values()):.3f} to {max(aucs.values()):.3f} on all {len(aucs)}"
+        "test ROC-AUC {:.3f} ({:.3f} to {:.3f})".format(*(float(auc[name]) for name in ("value", "low", "high")))
+        + f" and {stock['roc_auc']:.3f} on the task that stock trains whole, in {duration(theirs.seconds)}"
     )
     report("15 CKD tasks, beside 15 stock fine-tunings (scaled)", ours, replace(theirs, seconds=seconds), note)
 

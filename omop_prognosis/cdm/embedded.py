@@ -1,6 +1,5 @@
 """DuckDB over a folder of files, a DuckDB file or a SQLite file."""
 
-import os
 import re
 import sqlite3
 import uuid
@@ -71,7 +70,8 @@ class Embedded(Engine):
 
     def read_all(self, queries: Sequence[ibis.Table], take: Callable[[pa.RecordBatch], None]) -> None:
         """A streamed result keeps about one core busy whatever its threads, and the spare ones get in the way."""
-        self.database.execute(f"SET threads = {(os.cpu_count() or 1) - THREADS + 1}")
+        threads = self.database.execute("SELECT current_setting('threads')").fetchall()[0][0]
+        self.database.execute(f"SET threads = {max(threads - THREADS + 1, 1)}")
         try:
             super().read_all(queries, take)
         finally:

@@ -79,10 +79,13 @@ class Engine(ABC):
         """Run several large queries at once, and call `take` from their threads with each batch."""
         abandoned = threading.Event()
 
-        def read(sql: str, columns: pa.Schema) -> None:
+        def stream(sql: str, columns: pa.Schema) -> Iterator[pa.RecordBatch]:
             with self.reporting():
-                for batch in takewhile(lambda _: not abandoned.is_set(), self._stream(sql, columns)):
-                    take(batch)
+                yield from takewhile(lambda _: not abandoned.is_set(), self._stream(sql, columns))
+
+        def read(sql: str, columns: pa.Schema) -> None:
+            for batch in stream(sql, columns):  # a fault in `take`, such as a full disk, is not the query's
+                take(batch)
 
         with ThreadPoolExecutor(THREADS) as pool:
             try:

@@ -89,19 +89,18 @@ class Delimited:
             f"compression = '{'gzip' if _is_gzip(self.path) else 'none'}', columns = {{{columns}}})"
         )
 
-    def _rows(self, errors: str = "replace") -> Iterator[tuple[int, list[str]]]:
-        with _open(self.path, errors) as text:
+    def _rows(self, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+        with _open(self.path, "strict" if strict else "replace") as text:
             lines = islice(text, self.header_line, None)
-            reader = csv.reader(lines, delimiter=self.separator, quotechar=self.quote or None, strict=True)
+            reader = csv.reader(lines, delimiter=self.separator, quotechar=self.quote or None, strict=strict)
             try:
                 for row in reader:
                     yield reader.line_num + self.header_line, row
             except csv.Error:
-                self._refuse(
-                    reader.line_num + self.header_line, "a quotation mark is out of place, or the file is cut short"
-                )
+                line = reader.line_num + self.header_line
+                self._refuse(line, "a quotation mark is out of place, or the file is cut short")
             except UnicodeDecodeError:
-                line = next(line for line, row in self._rows() if "\ufffd" in "".join(row))
+                line = next((line for line, row in self._rows() if "\ufffd" in "".join(row)), 1)
                 self._refuse(line, "the text is not UTF-8")
 
     def _refuse(self, line: int, fault: str) -> NoReturn:
@@ -112,7 +111,7 @@ class Delimited:
         found = schema.match_columns(table, self.header, self.path)
 
         def rows() -> Iterator[list[str | None]]:
-            for line, row in self._rows("strict"):
+            for line, row in self._rows(strict=True):
                 if len(row) == len(self.header):
                     yield [row[position] or None for position in found.values()]
                 elif "".join(row).strip():
