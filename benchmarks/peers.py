@@ -101,7 +101,7 @@ def cehrbert_data(work: Path) -> None:
         "SPARK_LOCAL_IP": "127.0.0.1",
     }
     arguments = ["--input_folder", source, "--output_folder", fresh(work / "out"), "--domain_table_list", *_EVENTS]
-    arguments += ["-d", "1900-01-01", "-iv", "-ip", "--att_type", "cehr_bert", "--inpatient_att_type", "none"]
+    arguments += ["-d", "1900-01-01", "-iv", "-ip", "--att_type", "cehr_bert", "--inpatient_att_type", "day"]
     theirs = process(work, python, "-m", "cehrbert_data.apps.generate_training_data", *arguments, env=spark)
     people, tokens = duckdb.sql(
         f"SELECT count(*), sum(num_of_concepts) FROM '{work}/out/patient_sequence/**/*.parquet'"

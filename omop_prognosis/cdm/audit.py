@@ -1,6 +1,7 @@
 """Counts what was read, kept and dropped."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import ibis
@@ -8,36 +9,60 @@ import pandas as pd
 from ibis import _
 
 from omop_prognosis.cdm import schema
+from omop_prognosis.cdm.engine import Chores
 from omop_prognosis.cdm.labs import LABS, UNITS
 from omop_prognosis.cdm.measurements import UNKNOWN_SCALE
 from omop_prognosis.cdm.view import Cdm
 
 
+def tables_read(cdm: Cdm) -> list[str]:
+    return [
+        name for name, rows in cdm.tables.opened.items() if rows is not None and name not in schema.VOCABULARY_TABLES
+    ]
+
+
+def chores(cdm: Cdm) -> Chores:
+    """The counts that a command ends with, for the engine to work out while it waits. The longest come last."""
+    names = tables_read(cdm)
+    yield from (partial(row_counts, cdm, [name]) for name in names if name != "measurement")
+    if "measurement" in names:
+        yield from (partial(lab_values, cdm), partial(row_counts, cdm, ["measurement"]))
+
+
+def _once(cdm: Cdm, key: str, count: Callable[[Cdm], Any]) -> Any:
+    """Counts are of the whole CDM, whatever date or people a view is narrowed to."""
+    if key not in cdm.tables.audited:
+        cdm.tables.audited[key] = count(Cdm(cdm.tables).for_whole_tables())
+    return cdm.tables.audited[key]
+
+
 def row_counts(cdm: Cdm, names: Iterable[str]) -> dict[str, dict[str, Any]]:
     """For each table that is there: rows `read`, `kept` and `dropped` by reason."""
-    tables = {}
+    return {name: _once(cdm, name, partial(_row_counts, name)) for name in names if cdm.tables.find(name) is not None}
+
+
+def _row_counts(name: str, cdm: Cdm) -> dict[str, Any]:
     counts: dict[str | None, int]
-    for name in names:
-        raw = cdm.tables.find(name)
-        if raw is None:
-            continue
-        if name in schema.VOCABULARY_TABLES:
-            counts = {None: int(cdm.fetch(raw.aggregate(rows=_.count())).rows[0])}
-        elif name == "person":
-            found = cdm.fetch(cdm.tables.person_rows.group_by("problem").aggregate(rows=_.rows.sum(), ids=_.count()))
-            counts = {row.problem: row.rows if row.problem else row.ids for row in found.itertuples()}
-            counts["a further row for one person"] = int(found.rows.sum()) - sum(counts.values())
-        else:
-            found = cdm.fetch(cdm.for_whole_tables().checked(name).group_by("problem").aggregate(rows=_.count()))
-            counts = dict(zip(found.problem, map(int, found.rows), strict=True))
-        kept = counts.pop(None, 0)
-        dropped = {str(reason): rows for reason, rows in sorted(counts.items()) if rows}
-        tables[name] = {"read": kept + sum(dropped.values()), "kept": kept, "dropped": dropped}
-    return tables
+    if name in schema.VOCABULARY_TABLES:
+        counts = {None: int(cdm.fetch(cdm.tables.raw(name).aggregate(rows=_.count())).rows[0])}
+    elif name == "person":
+        found = cdm.fetch(cdm.tables.person_rows.group_by("problem").aggregate(rows=_.rows.sum(), ids=_.count()))
+        counts = {row.problem: row.rows if row.problem else row.ids for row in found.itertuples()}
+        counts["a further row for one person"] = int(found.rows.sum()) - sum(counts.values())
+    else:
+        found = cdm.fetch(cdm.checked(name).group_by("problem").aggregate(rows=_.count()))
+        counts = dict(zip(found.problem, map(int, found.rows), strict=True))
+    kept = counts.pop(None, 0)
+    dropped = {str(reason): rows for reason, rows in sorted(counts.items()) if rows}
+    return {"read": kept + sum(dropped.values()), "kept": kept, "dropped": dropped}
 
 
 def lab_values(cdm: Cdm) -> pd.DataFrame:
     """All rows of each catalogue lab, kept or not, by the unit given, and what became of their values."""
+    return _once(cdm, "lab values", _lab_values)
+
+
+def _lab_values(cdm: Cdm) -> pd.DataFrame:
     rows = cdm.tables.event_rows("measurement").filter(lambda rows: cdm.matches(rows.concept, *LABS))
     # Labs have few distinct values, so it is far cheaper to convert each once.
     rows = rows.group_by(

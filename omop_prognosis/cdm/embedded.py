@@ -15,7 +15,7 @@ import ibis
 import pyarrow as pa
 
 from omop_prognosis.cdm import files, schema
-from omop_prognosis.cdm.engine import BATCH_ROWS, THREADS, Engine, identifier, quoted
+from omop_prognosis.cdm.engine import BATCH_ROWS, THREADS, Chores, Engine, identifier, quoted
 from omop_prognosis.cdm.site import Site
 from omop_prognosis.cdm.spelling import Typist
 from omop_prognosis.errors import UserError
@@ -68,12 +68,14 @@ class Embedded(Engine):
             self._configure(cursor)
             yield from cursor.sql(sql).to_arrow_reader(BATCH_ROWS)
 
-    def read_all(self, queries: Sequence[ibis.Table], take: Callable[[pa.RecordBatch], None]) -> None:
+    def read_all(
+        self, queries: Sequence[ibis.Table], take: Callable[[pa.RecordBatch], None], chores: Chores = ()
+    ) -> None:
         """A streamed result keeps about one core busy whatever its threads, and the spare ones get in the way."""
         threads = self.database.execute("SELECT current_setting('threads')").fetchall()[0][0]
         self.database.execute(f"SET threads = {max(threads - THREADS + 1, 1)}")
         try:
-            super().read_all(queries, take)
+            super().read_all(queries, take, chores)
         finally:
             self.database.execute("RESET threads")
 

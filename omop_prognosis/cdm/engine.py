@@ -4,8 +4,8 @@ import os
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
@@ -22,6 +22,7 @@ from omop_prognosis.errors import UserError
 
 BATCH_ROWS = 1_000_000
 THREADS = min(os.cpu_count() or 1, 4)
+Chores = Iterable[Callable[[], object]]  # work that is needed later, and that remembers its results
 _TYPES = {Kind.NUMBER: "float64", Kind.TEXT: "string"}
 
 
@@ -75,9 +76,14 @@ class Engine(ABC):
         """A result over a connection of its own, so that other threads can read others."""
         raise NotImplementedError
 
-    def read_all(self, queries: Sequence[ibis.Table], take: Callable[[pa.RecordBatch], None]) -> None:
-        """Run several large queries at once, and call `take` from their threads with each batch."""
-        abandoned = threading.Event()
+    def read_all(
+        self, queries: Sequence[ibis.Table], take: Callable[[pa.RecordBatch], None], chores: Chores = ()
+    ) -> None:
+        """Run several large queries at once, and call `take` from their threads with each batch.
+
+        While the last ones leave a core free, this thread does as many of `chores` as there is time for.
+        """
+        abandoned, waiting = threading.Event(), iter(chores)
 
         def stream(sql: str, columns: pa.Schema) -> Iterator[pa.RecordBatch]:
             with self.reporting():
@@ -89,9 +95,13 @@ class Engine(ABC):
 
         with ThreadPoolExecutor(THREADS) as pool:
             try:
-                reads = [pool.submit(read, self.compile(query), query.schema().to_pyarrow()) for query in queries]
-                for finished in as_completed(reads):
-                    finished.result()
+                reads = {pool.submit(read, self.compile(query), query.schema().to_pyarrow()) for query in queries}
+                while reads:
+                    if chore := len(reads) < THREADS and next(waiting, None):
+                        chore()
+                    finished, reads = wait(reads, 0 if chore else None, FIRST_COMPLETED)
+                    for one in finished:
+                        one.result()
             finally:
                 abandoned.set()  # so that a fault or an interrupt need not wait for the other tables
 

@@ -2,6 +2,7 @@
 
 import logging
 from functools import cached_property
+from typing import Any
 
 import ibis
 import pyarrow as pa
@@ -35,6 +36,7 @@ class Tables:
         self.engine = engine
         self.notes: list[str] = []
         self.opened: dict[str, ibis.Table | None] = {}
+        self.audited: dict[str, Any] = {}  # what `audit` has counted
         self._events: dict[str, ibis.Table] = {}
         self._midnights: dict[tuple[str, str], tuple[float, float]] = {}
         self.concepts = Concepts(engine, sets, self.find, self.note)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from omop_prognosis.cdm import audit
 from omop_prognosis.cdm.view import Cdm, open_cdm
 from omop_prognosis.clock import DAY, day_end, start_of
 from omop_prognosis.errors import MissingTable, UserError
@@ -114,13 +115,13 @@ def predict(
     with cdm_for_scoring(study, cdm, site, path, now) as (view, scratch):
         samples, others = eligible(study, view, now)
         if len(samples):
-            timelines = Timelines.of(gather(view, [samples], scratch), samples, None)
+            timelines = Timelines.of(gather(view, [samples], scratch, audit.chores(view)), samples, None)
             for bundle in bundles:
                 coverage = Coverage.of(bundle, timelines)
                 coverage.announce()
                 coverage.require()
                 risks.append(_score(bundle, timelines, now, reasons))
-        announce_rows(view if now is None else Cdm(view.tables))
+        announce_rows(view)
     found = (
         pd.concat(risks, ignore_index=True)
         if risks

@@ -104,7 +104,7 @@ class Prepared:
         design, samples = self.study.design, [self.labels]
         if pretraining:
             samples.append(self._source_population())
-        store = gather(self.cdm, samples, scratch)
+        store = gather(self.cdm, samples, scratch, audit.chores(self.cdm))
         self.timelines = Timelines.of(store, self.labels, max(design.lookbacks))
         if pretraining:
             self.population = Timelines.of(store, samples[1], None).at_last_record()
@@ -176,9 +176,8 @@ class Prepared:
 
 def announce_rows(cdm: Cdm) -> pd.DataFrame:
     """Say what was dropped from the tables that were read."""
-    read = [name for name in cdm.tables.opened if name not in schema.VOCABULARY_TABLES]
     rows: list[tuple[str, str, Any]] = []
-    for name, counts in audit.row_counts(cdm, read).items():
+    for name, counts in audit.row_counts(cdm, audit.tables_read(cdm)).items():
         name = name.replace(schema.AS_GIVEN, " (for ATLAS)")
         rows.append((name, "kept", counts["kept"]))
         for reason, count in counts["dropped"].items():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from omop_prognosis.cdm import audit
 from omop_prognosis.clock import NEVER
 from omop_prognosis.errors import UserError
 from omop_prognosis.extending.registry import Registry
@@ -70,7 +71,8 @@ def tokenize(
             people = everyone(view, NEVER - 1)
             if people.empty:
                 raise UserError("The CDM has no usable person. `omop-prognosis check` says why rows were dropped.")
-            corpus = Timelines.of(gather(view, [people], folder.scratch), people, None).at_last_record()
+            store = gather(view, [people], folder.scratch, audit.chores(view))
+            corpus = Timelines.of(store, people, None).at_last_record()
             wanted = {"samples": (corpus, corpus.samples[["person_id"]])}
         else:
             prepared = Prepared.of(loaded, view)

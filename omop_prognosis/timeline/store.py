@@ -17,7 +17,7 @@ import pandas as pd
 import pyarrow as pa
 from ibis import _
 
-from omop_prognosis.cdm.engine import THREADS
+from omop_prognosis.cdm.engine import THREADS, Chores
 from omop_prognosis.cdm.schema import Domain
 from omop_prognosis.cdm.view import TABLE_OF, VISIT_KINDS, Cdm
 from omop_prognosis.errors import UserError
@@ -125,14 +125,14 @@ class Store(ABC):
 class LocalStore(Store):
     """Blocks in memory, or on disk where they are large and there is a private folder for them."""
 
-    def __init__(self, cdm: Cdm, people: pd.DataFrame, scratch: Path | None) -> None:
+    def __init__(self, cdm: Cdm, people: pd.DataFrame, scratch: Path | None, chores: Chores) -> None:
         super().__init__(cdm, people)
         self._held: dict[int, list[Any]] = defaultdict(list)
         self._folder = scratch / uuid.uuid4().hex if scratch and self.rows > ROWS_IN_MEMORY else None
         if self._folder:
             self._folder.mkdir()
         self._adding = threading.Lock()
-        cdm.engine.read_all(self.queries, self._take)
+        cdm.engine.read_all(self.queries, self._take, chores)
         for _done in in_threads(self._sort, np.unique(self.block_of).tolist()):
             pass
 
@@ -216,8 +216,8 @@ class SparkStore(Store):
         shared.destroy()
 
 
-def gather(cdm: Cdm, samples: Iterable[pd.DataFrame], scratch: Path | None) -> Store:
+def gather(cdm: Cdm, samples: Iterable[pd.DataFrame], scratch: Path | None, chores: Chores = ()) -> Store:
     """The records that any of these samples may see."""
     cutoffs = pd.concat([frame[["person_id", "cutoff_time"]] for frame in samples])
     people = cutoffs.groupby("person_id", as_index=False).agg(until=("cutoff_time", "max"))
-    return SparkStore(cdm, people) if cdm.engine.distributed else LocalStore(cdm, people, scratch)
+    return SparkStore(cdm, people) if cdm.engine.distributed else LocalStore(cdm, people, scratch, chores)
