@@ -91,7 +91,6 @@ def meds_etl(work: Path) -> None:
 
 
 def cehrbert_data(work: Path) -> None:
-    """Spark's Java process is not a child that is waited for, so the baseline's memory is only its Python's."""
     cdm, python = hospital(work, 20_000), _programs(work, "cehr") / "python"
     source, (ours, note) = call(work, for_peers, cdm)[1], _ours(work, cdm)
     settings = "--driver-memory 12g --conf spark.sql.shuffle.partitions=16 --conf spark.ui.enabled=false"
@@ -106,5 +105,5 @@ def cehrbert_data(work: Path) -> None:
     people, tokens = duckdb.sql(
         f"SELECT count(*), sum(num_of_concepts) FROM '{work}/out/patient_sequence/**/*.parquet'"
     ).fetchone()
-    note += f" Theirs: {people:,} sequences, {tokens:,} tokens."
+    note += f" Theirs: {people:,} sequences, {tokens:,} tokens; the memory shown leaves out Java's."
     report("`tokenize`, 20,000 patients, beside cehrbert-data", ours, theirs, note)
