@@ -43,7 +43,7 @@ arguments = TrainingArguments(
     report_to="none",
 )
 trainer = Trainer(
-    BertForSequenceClassification.from_pretrained(encoder),
+    BertForSequenceClassification.from_pretrained(encoder, use_kernels=False),  # or a GPU would call the hub
     arguments,
     train_dataset=train,
     eval_dataset=validation,

@@ -42,11 +42,14 @@ if TYPE_CHECKING:
     from omop_prognosis.extending.interfaces import Task as Task
     from omop_prognosis.extending.interfaces import Tokenizer as Tokenizer
     from omop_prognosis.extending.registry import Registry as Registry
+    from omop_prognosis.histogram import Histogram as Histogram
+    from omop_prognosis.histogram import significant as significant
     from omop_prognosis.labelling.splits import lottery as lottery
     from omop_prognosis.options import Options as Options
     from omop_prognosis.options import read_text as read_text
     from omop_prognosis.privacy import SMALLEST_COUNT as SMALLEST_COUNT
     from omop_prognosis.privacy import shown_roughly as shown_roughly
+    from omop_prognosis.privacy import to_nearest_five as to_nearest_five
     from omop_prognosis.sharing.bundle import Bundle as Bundle
     from omop_prognosis.sharing.hub import load_model as load_model
     from omop_prognosis.sharing.hub import push as push

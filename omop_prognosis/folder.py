@@ -1,8 +1,8 @@
 """An output folder: private where it holds patients, never shared by two runs, and never overwritten by another job."""
 
+import errno
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +17,7 @@ FORMAT = 1
 MARKER = "run.json"
 _LOCK = ".lock"
 _NO_ROOM = 64 * 1024
+_OUT_OF_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)]
 
 
 @contextmanager
@@ -55,7 +56,7 @@ class RunFolder:
         self.scratch = self.patients / "scratch"  # gone when the command ends
         self.work = self.patients / "work"  # kept until the job has finished, so that it can resume
         self.claimed = False
-        self.best: str | None = None  # the model folder that development patients chose
+        self.facts: dict[str, object] = {}  # for the marker, such as the model folder that development patients chose
         self._fingerprint = self.patients / "fingerprint"
         self._ledger = self.work / "written"
 
@@ -104,8 +105,8 @@ class RunFolder:
         return True
 
     def mark(self, finished: bool) -> None:
-        marker = {"omop_prognosis_format": FORMAT, "command": self.command, "finished": finished, "best": self.best}
-        write_json(self.path / MARKER, marker)
+        marker = {"omop_prognosis_format": FORMAT, "command": self.command, "finished": finished, "best": None}
+        write_json(self.path / MARKER, marker | self.facts)
 
 
 @contextmanager
@@ -136,7 +137,7 @@ def run_folder(out: str | Path, command: str) -> Iterator[RunFolder]:
         shutil.rmtree(folder.work, ignore_errors=True)
     except Exception as error:
         # Libraries that write from Rust or C++ each report a full disk with an error of their own.
-        if re.search("No space left|File too large|quota", str(error)) or shutil.disk_usage(path).free < _NO_ROOM:
+        if any(words in str(error) for words in _OUT_OF_ROOM) or shutil.disk_usage(path).free < _NO_ROOM:
             raise UserError(f"There is no room left in {path}. Make some, and give the same command again.") from None
         raise
     finally:

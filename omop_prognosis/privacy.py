@@ -28,21 +28,26 @@ def shown(count: int, hide: bool = False) -> str:
     return SMALL if is_small(count) else HIDDEN if hide else str(count)
 
 
-def to_nearest_five(count: int) -> int:
-    return 5 * round(count / 5)
+def to_nearest_five(count: Any) -> Any:
+    """Of a number or an array."""
+    return (count + 2.5) // 5 * 5
 
 
 def shown_roughly(count: int, hide: bool = False) -> str:
     """For counts that overlap with others in more ways than hiding alone can cover."""
-    return shown(count if is_small(count) else to_nearest_five(count), hide)
+    return shown(count if is_small(count) else int(to_nearest_five(count)), hide)
 
 
 def far_apart(counts: Iterable[int]) -> list[bool]:
-    """Which of a run of nested totals to publish, so that no two differ by a small count. The earlier ones win."""
-    visible, last = [], 0
+    """Which of some overlapping totals to publish, so that none is small and no two differ by a small count.
+
+    The earlier ones win.
+    """
+    visible, published = [], {0}
     for count in counts:
-        visible.append(not is_small(abs(count - last)))
-        last = count if visible[-1] else last
+        visible.append(not is_small(*(abs(count - other) for other in published)))
+        if visible[-1]:
+            published.add(count)
     return visible
 
 

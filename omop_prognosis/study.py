@@ -1,5 +1,6 @@
 """The study file: what is predicted, for whom, by which models."""
 
+import re
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from omop_prognosis.extending.interfaces import Cohort, Model, Outcome
 
 FORMAT = 1
+LOCAL_ENCODER = "(a local folder)"
 Days = Annotated[float, Field(gt=0, le=73050)]
 ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]  # it names a folder
 
@@ -108,6 +110,18 @@ class Study:
     def model(self, name: str) -> "Model":
         return self.registry.build("model", self.model_settings(name))
 
+    def with_design(self, **keys: Any) -> "Study":
+        """The same study, with these keys of its design replaced whole."""
+        return Study(self.design.model_copy(update=keys), self.registry)
+
+    def with_implied_options(self, models: Iterable[str]) -> "Study":
+        """With the options of these models that follow from the rest of the study, such as an encoder's size."""
+        options = dict(self.design.options)
+        for name in models:
+            if implied := self.model(name).implied_options(self):
+                options[name] = {**options.get(name, {}), **implied}
+        return self.with_design(options=options)
+
     def concept_sets(self) -> dict[str, ConceptSet]:
         return built_in() | self.design.concept_sets
 
@@ -124,6 +138,11 @@ class Study:
         for name in models:
             resolved["options"][name] = {"use": self.model_settings(name)["use"], **self.model(name).spelt_out()}
         return tomli_w.dumps(resolved)
+
+
+def without_local_paths(toml: str) -> str:
+    """A study file that may be shared. An encoder's name stays only if it is a hub id with its commit."""
+    return re.sub(r'(?m)^encoder = "(?![\w.-]+/[\w.-]+@[0-9a-f]{40}").*"', f'encoder = "{LOCAL_ENCODER}"', toml)
 
 
 def whole(days: Sequence[float]) -> list[float]:
@@ -146,7 +165,8 @@ def load_study(
     settings = _merge(
         {"features": Design.model_fields["features"].default}, _settings(study, registry, Path(), depth=0)
     )
-    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
+    changes = [*overrides.items()] if isinstance(overrides, Mapping) else list(map(_parse_override, overrides))
+    for key, value in sorted(changes, key=_after_the_plugins):
         for part in reversed(key.split(".")):
             value = {part: value}
         settings = _merge(settings, value)
@@ -156,6 +176,15 @@ def load_study(
         if "use" not in design.options[name]:
             registry.entry("model", name)
     return Study(design, registry)
+
+
+def _after_the_plugins(override: tuple[str, Any]) -> tuple[bool, int]:
+    """Naming another plugin empties its table, so overrides that do so come first, from the outside in."""
+    key, value = override
+    parts = key.split(".")
+    if parts[-1] == "use" or (isinstance(value, Mapping) and "use" in value):
+        return False, len(parts) - (parts[-1] == "use")
+    return True, 0
 
 
 def _settings(study: str | Path | Mapping[str, Any], registry: Registry, folder: Path, depth: int) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from filelock import FileLock
 
 import omop_prognosis as op
 
@@ -54,25 +56,50 @@ def rewrite(source, target, change):
     return target
 
 
+def made_once(name, tmp_path_factory, make):
+    """A folder that `make` fills, and that all of pytest-xdist's workers share."""
+    root = tmp_path_factory.getbasetemp()
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / name
+    with FileLock(f"{folder}.lock"):
+        if not (done := Path(f"{folder}.done")).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            make(folder)
+            done.touch()
+    return folder
+
+
 @pytest.fixture(scope="session")
 def hospital(tmp_path_factory):
     """A small hospital with enough events to train on: everyone of the first thousand, and later ones at high risk."""
-    root = tmp_path_factory.mktemp("hospital")
-    truth = pd.read_parquet(op.simulate(8000, root / "whole") / "truth.parquet")
-    kept = truth.query("person_id <= 1000 or kidney_failure_days < 1900 or covid_risk > 0.3")["person_id"]
 
-    def thin(name, frame):
-        key = "subject_id" if name == "cohort" else "person_id"
-        return frame[frame[key].isin(kept)] if key in frame else frame
+    def make(root):
+        truth = pd.read_parquet(op.simulate(8000, root / "whole") / "truth.parquet")
+        kept = truth.query("person_id <= 1000 or kidney_failure_days < 1900 or covid_risk > 0.3")["person_id"]
 
-    return rewrite(root / "whole", root / "cdm", thin)
+        def thin(name, frame):
+            key = "subject_id" if name == "cohort" else "person_id"
+            return frame[frame[key].isin(kept)] if key in frame else frame
+
+        rewrite(root / "whole", root / "cdm", thin)
+
+    return made_once("hospital", tmp_path_factory, make) / "cdm"
+
+
+@pytest.fixture(scope="session")
+def partner(hospital, tmp_path_factory):
+    """The same records under other ids, so that they pass for another hospital's."""
+    return made_once("partner", tmp_path_factory, lambda folder: rewrite(hospital, folder, with_other_ids))
+
+
+def with_other_ids(name, frame, offset=1_000_000):
+    return frame.assign(**{key: frame[key] + offset for key in ("person_id", "subject_id") if key in frame})
 
 
 @pytest.fixture(scope="session")
 def every_model(hospital, tmp_path_factory):
     """One run of every registered model."""
     study = op.load_study("ckd", QUICK | {"models": op.Registry().names("model"), "split.test": 0.35})
-    return op.run(study, hospital, tmp_path_factory.mktemp("every_model"))
+    return op.Run(made_once("every_model", tmp_path_factory, lambda folder: op.run(study, hospital, folder)))
 
 
 @pytest.fixture(scope="session")
@@ -80,7 +107,7 @@ def covid_run(hospital, tmp_path_factory):
     study = op.load_study(
         "covid", {"models": ["xgboost", "lasso"], "resamples": 50, "split.folds": 2, "split.development": [1, 2]}
     )
-    return op.run(study, hospital, tmp_path_factory.mktemp("covid_run"))
+    return op.Run(made_once("covid_run", tmp_path_factory, lambda folder: op.run(study, hospital, folder)))
 
 
 def free_port():

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lifelines import KaplanMeierFitter
+from scipy import stats
 from scipy.optimize import brentq
 from scipy.special import expit, logit
 from sklearn import metrics
@@ -77,17 +77,21 @@ def test_every_metric_matches_scikit_learn_with_ties_and_weights():
     assert found[list(wanted)].to_dict() == pytest.approx(wanted, abs=1e-6)
 
 
-def test_censoring_weights_match_lifelines_and_aalen_johansen_with_tied_days():
+def kaplan_meier(days, ended):
+    return stats.ecdf(stats.CensoredData.right_censored(days, ~ended)).sf.evaluate
+
+
+def test_censoring_weights_match_scipy_and_aalen_johansen_with_tied_days():
     labels, _ = world(500, 1)
     labels = op.Labels(np.ceil(labels.days * 5), labels.event, labels.competing)
     ended = labels.event | labels.competing
-    in_view = KaplanMeierFitter().fit(labels.days - 0.5 * ended, ~ended)  # events come first at a tie
-    wanted = labels.known(4) / in_view.predict(np.minimum(labels.days - 0.5, 4)).to_numpy()
+    in_view = kaplan_meier(labels.days - 0.5 * ended, ~ended)  # events come first at a tie
+    wanted = labels.known(4) / in_view(np.minimum(labels.days - 0.5, 4))
     np.testing.assert_allclose(labels.weights(4), wanted)
 
-    free = KaplanMeierFitter().fit(labels.days, ended)
+    free = kaplan_meier(labels.days, ended)
     steps = [
-        free.predict(day - 1) * (labels.event & (labels.days == day)).sum() / (labels.days >= day).sum()
+        free(day - 1) * (labels.event & (labels.days == day)).sum() / (labels.days >= day).sum()
         for day in range(1, 5)
     ]
     np.testing.assert_allclose(aalen_johansen(labels, labels.event, np.arange(1, 5)), np.cumsum(steps))

@@ -1,6 +1,6 @@
 """Counts what was read, kept and dropped."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,8 @@ from omop_prognosis.cdm.engine import Chores
 from omop_prognosis.cdm.labs import LABS, UNITS
 from omop_prognosis.cdm.measurements import UNKNOWN_SCALE
 from omop_prognosis.cdm.view import Cdm
+
+_KEPT = "kept"  # in place of a null `problem`, which pandas 2 gives as None and pandas 3 as NaN
 
 
 def tables_read(cdm: Cdm) -> list[str]:
@@ -42,18 +44,18 @@ def row_counts(cdm: Cdm, names: Iterable[str]) -> dict[str, dict[str, Any]]:
 
 
 def _row_counts(name: str, cdm: Cdm) -> dict[str, Any]:
-    counts: dict[str | None, int]
     if name in schema.VOCABULARY_TABLES:
-        counts = {None: int(cdm.fetch(cdm.tables.raw(name).aggregate(rows=_.count())).rows[0])}
+        counts = {_KEPT: int(cdm.fetch(cdm.tables.raw(name).aggregate(rows=_.count())).rows[0])}
     elif name == "person":
         found = cdm.fetch(cdm.tables.person_rows.group_by("problem").aggregate(rows=_.rows.sum(), ids=_.count()))
-        counts = {row.problem: row.rows if row.problem else row.ids for row in found.itertuples()}
+        found = found.fillna({"problem": _KEPT})
+        counts = {row.problem: int(row.ids if row.problem == _KEPT else row.rows) for row in found.itertuples()}
         counts["a further row for one person"] = int(found.rows.sum()) - sum(counts.values())
     else:
         found = cdm.fetch(cdm.checked(name).group_by("problem").aggregate(rows=_.count()))
-        counts = dict(zip(found.problem, map(int, found.rows), strict=True))
-    kept = counts.pop(None, 0)
-    dropped = {str(reason): rows for reason, rows in sorted(counts.items()) if rows}
+        counts = dict(zip(found.problem.fillna(_KEPT), map(int, found.rows), strict=True))
+    kept = counts.pop(_KEPT, 0)
+    dropped = {reason: rows for reason, rows in sorted(counts.items()) if rows}
     return {"read": kept + sum(dropped.values()), "kept": kept, "dropped": dropped}
 
 
@@ -94,6 +96,17 @@ def concept_set_matches(cdm: Cdm, names: Iterable[str]) -> dict[str, int]:
         return dict.fromkeys(names, 0)
     found = cdm.fetch(ibis.union(*columns).group_by("concept").aggregate(rows=_.count()))
     return {name: int(found.rows[found.concept.isin(cdm.concepts.ids(name))].sum()) for name in names}
+
+
+def empty_sets(cdm: Cdm, names: Sequence[str]) -> list[str]:
+    """Those of these concept sets that match no coded record, and of these labs that have no usable result."""
+    coded, found = [name for name in names if name not in LABS], set()
+    if len(coded) < len(names) and cdm.has(schema.Domain.LAB):
+        found = set(lab_values(cdm).query("fate == 'used'")["lab"])
+    if coded:
+        concepts = cdm.fetch(cdm.records(*coded).select("concept").distinct())["concept"]
+        found |= {name for name in coded if concepts.isin(cdm.concepts.ids(name)).any()}
+    return [name for name in names if name not in found]
 
 
 def midnight_shares(cdm: Cdm) -> dict[str, dict[str, float]]:

@@ -20,6 +20,7 @@ class Lab:
     below: tuple[float, str] | None = None
     needs_unit: bool = False
     counts_as: str | None = None
+    measures: str | None = None
 
 
 _CATALOGUE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())

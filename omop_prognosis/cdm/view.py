@@ -38,6 +38,7 @@ class Cdm:
         self._last_discharge = self.last_time - DAY if self.site.data_end else NEVER
         self._only: ibis.Table | None = None
         self._reads_every_row = False
+        self.sets_read: set[str] = set()  # through `records` and `lab`, so that a report can name the empty ones
 
     def until(self, time: int) -> "Cdm":
         """The CDM as it was known at `time`."""
@@ -166,6 +167,7 @@ class Cdm:
 
     def records(self, *concept_sets: str, domains: tuple[Domain, ...] = CODED) -> ibis.Table:
         """person_id, concept, time and known of the records in these sets, whichever table holds them."""
+        self.sets_read.update(concept_sets)
         return ibis.union(
             *(
                 self.events(domain)
@@ -186,6 +188,7 @@ class Cdm:
         """person_id, time, value and bound of a catalogue lab's possible results, in its standard unit."""
         if name not in LABS:
             raise UserError(f"No lab is named '{name}'. Choose from: {', '.join(LABS)}.")
+        self.sets_read.add(name)
         if name not in self._labs:
             rows = self.measurements(*(other for other, lab in LABS.items() if name in (other, lab.counts_as)))
             rows = rows.filter(_.lab == LAB_NUMBERS[name], _.unit == 0, _.value.notnull())

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
@@ -19,6 +19,7 @@ from omop_prognosis.evaluation.estimators import (
     at_threshold,
     brier_score,
     calibration_line,
+    net_benefit_at,
 )
 from omop_prognosis.privacy import is_small
 from omop_prognosis.study import Design, whole
@@ -30,6 +31,9 @@ NEAR_PERFECT = 0.98
 RANKING = ("roc_auc", "pr_auc")
 OF_RISKS = ("brier", "brier_skill", "calibration_slope", "calibration_intercept", "observed_expected", "net_benefit")
 AT_THRESHOLD = ("sensitivity", "specificity", "ppv", "npv", "accuracy", "f1")
+COUNTS = ("patients", "samples", "events")
+COMMON_THRESHOLDS = (0.01, 0.03, 0.05, 0.1, 0.2, 0.4)
+TREAT_ALL = "treat all"
 METRICS = (*RANKING, "prevalence", *OF_RISKS, *AT_THRESHOLD)
 _COMPARED = (*RANKING, "brier")
 _IN_SUBGROUPS = (*_COMPARED, "observed_expected", "calibration_slope")
@@ -53,6 +57,7 @@ class Assessment:
     metrics: pd.DataFrame
     differences: pd.DataFrame
     subgroups: pd.DataFrame
+    thresholds: pd.DataFrame
 
 
 def obstacle(labels: Labels, horizon: float) -> str | None:
@@ -87,13 +92,15 @@ class _Group:
     def risk(self, scores: Scores) -> np.ndarray:
         return scores.risk[self.rows, self.column]
 
-    def count(self, mask: Any = slice(None)) -> int:
+    def count(self, mask: np.ndarray) -> int:
         return len(np.unique(self.people[mask]))
 
     def counts(self) -> Row:
-        case = self.labels.case(self.horizon)
-        controls = self.labels.known(self.horizon) & ~case
-        return {"patients": self.count(), "events": self.count(case), "non_events": self.count(controls)}
+        """Of those analysed. Weighting keeps the censored in the analysis, and dropping does not."""
+        case, known = self.labels.case(self.horizon), self.labels.known(self.horizon)
+        analysed = known | (not self.labels.drop_censored)
+        people = {"patients": self.count(analysed), "events": self.count(case), "non_events": self.count(known & ~case)}
+        return people | {"samples": int(analysed.sum())}
 
     def by_scored(self, models: Sequence[Scores]) -> Iterator[tuple["_Group", list[Scores]]]:
         """Models that scored the same patients share their censoring weights."""
@@ -135,9 +142,8 @@ class _Group:
             note = "no interval: it is undefined in many resamples"
         return {"metric": metric, "value": value, "low": low, "high": high, "note": note}
 
-    def has_small_cell(self, scores: Scores) -> bool:
-        """In the two-by-two table at the threshold."""
-        flagged = self.risk(scores) >= scores.threshold[self.rows, self.column]
+    def has_small_cell(self, flagged: np.ndarray) -> bool:
+        """In the two-by-two table at a threshold."""
         case, known = self.labels.case(self.horizon), self.labels.known(self.horizon)
         return is_small(*(self.count(known & (case == a) & (flagged == b)) for a in (0, 1) for b in (0, 1)))
 
@@ -148,33 +154,38 @@ def assess(design: Design, labels: pd.DataFrame, subgroups: pd.DataFrame, models
     metrics: list[Row] = []
     differences: list[Row] = []
     by_subgroup: list[Row] = []
+    by_threshold: list[Row] = []
+    with_samples = bool(labels["person_id"].duplicated().any())
     for split in SPLITS:
         rows = np.flatnonzero(labels["split"] == split)
         if not len(rows):
             continue
         people = labels["person_id"].to_numpy()[rows]
         resamples = Resamples.of(people, design.resamples, design.seed)
+        everyone = _Group(rows, -1, design.horizons[-1], people, outcomes.take(rows), resamples)
+        size = {"all_patients": everyone.counts()["patients"]}
         for column, horizon in enumerate(whole(design.horizons)):
-            group = _Group(rows, column, horizon, people, outcomes.take(rows), resamples)
+            group = replace(everyone, column=column, horizon=horizon)
             place = {"horizon": horizon, "split": split}
-            metrics += (place | row for row in _metrics(group, models, split))
+            metrics += (place | size | row for row in _metrics(group, models, split, with_samples))
             if split in UNSEEN:
                 differences += (place | row for row in _differences(group, models))
                 by_subgroup += (place | row for row in _subgroups(group, models, subgroups.iloc[rows]))
-    return Assessment(pd.DataFrame(metrics), pd.DataFrame(differences), pd.DataFrame(by_subgroup))
+                by_threshold += (place | row for row in _net_benefits(group, models))
+    return Assessment(*map(pd.DataFrame, (metrics, differences, by_subgroup, by_threshold)))
 
 
 def _name(scores: Scores) -> Row:
     return {"model": scores.model, "lookback": scores.lookback}
 
 
-def _metrics(whole_split: _Group, models: Sequence[Scores], split: str) -> Iterator[Row]:
-    everyone = {f"all_{name}": count for name, count in whole_split.counts().items()}
+def _metrics(whole_split: _Group, models: Sequence[Scores], split: str, with_samples: bool) -> Iterator[Row]:
     for group, members in whole_split.by_scored(models):
         counts = group.counts()
         for scores, estimates in zip(members, group.estimate(members, METRICS), strict=True):
-            shared = _name(scores) | counts | everyone | {"small_cell": group.has_small_cell(scores)}
-            for count in ("patients", "events"):
+            flagged = group.risk(scores) >= scores.threshold[group.rows, group.column]
+            shared = _name(scores) | counts | {"small_cell": group.has_small_cell(flagged)}
+            for count in COUNTS if with_samples else ("patients", "events"):
                 yield shared | {"metric": count, "value": counts[count], "note": ""}
             for metric in dict.fromkeys([*METRICS, *estimates]):
                 row = group.describe(metric, estimates, scores.is_probability[group.column])
@@ -201,6 +212,31 @@ def _differences(whole_split: _Group, models: Sequence[Scores]) -> Iterator[Row]
             }
             for metric in _COMPARED:
                 yield _name(first) | {"minus": second.model} | group.counts() | group.describe(metric, gaps, False)
+
+
+def on_common_patients(models: Sequence[Scores], rows: np.ndarray, column: int) -> tuple[list[Scores], np.ndarray]:
+    """The models that give a risk to half or more of the samples at `rows`, and which of those samples all do."""
+    scored = [(one, ~np.isnan(one.risk[rows, column])) for one in models if one.is_probability[column]]
+    scored = [(one, mask) for one, mask in scored if mask.mean() >= 0.5]
+    return [one for one, _ in scored], np.all([mask for _, mask in scored], axis=0)
+
+
+def _net_benefits(whole_split: _Group, models: Sequence[Scores]) -> Iterator[Row]:
+    """At the same thresholds and on the same patients for every model, and for treating everyone."""
+    for lookback in dict.fromkeys(one.lookback for one in models):
+        alike = [one for one in models if one.lookback == lookback]
+        members, common = on_common_patients(alike, whole_split.rows, whole_split.column)
+        if not members or obstacle((group := whole_split.where(common)).labels, group.horizon):
+            continue
+        risks = {one.model: group.risk(one) for one in members} | {TREAT_ALL: np.ones(len(group.rows))}
+        case, counts = group.labels.case(group.horizon), group.counts()
+        estimators = [[net_benefit_at(COMMON_THRESHOLDS, risk, case)] for risk in risks.values()]
+        found = group.resamples.estimate(group.labels, group.horizon, estimators)
+        for (model, risk), estimates in zip(risks.items(), found, strict=True):
+            for threshold in COMMON_THRESHOLDS:
+                row = {"model": model, "lookback": lookback, "threshold": threshold} | counts
+                row |= group.describe("net_benefit", {"net_benefit": estimates[str(threshold)]}, True)
+                yield row | {"small_cell": group.has_small_cell(risk >= threshold)}
 
 
 def _subgroups(whole_split: _Group, models: Sequence[Scores], subgroups: pd.DataFrame) -> Iterator[Row]:

@@ -1,37 +1,80 @@
-"""Maps a model's output to calibrated risks, and chooses its threshold, from held-out development patients."""
+"""Maps a model's output to calibrated risks, and chooses its threshold, from development patients."""
 
 from typing import Any
 
 import numpy as np
-from scipy.optimize import isotonic_regression
+from scipy.optimize import brentq, isotonic_regression
 from scipy.special import expit
 
 from omop_prognosis.evaluation.bootstrap import Resamples
 from omop_prognosis.evaluation.censoring import Labels
 from omop_prognosis.evaluation.estimators import Ranking, log_odds, logistic_line
-from omop_prognosis.privacy import SMALLEST_COUNT
+from omop_prognosis.privacy import SMALLEST_COUNT, to_nearest_five
 
 Curve = dict[str, Any]  # JSON: empty, or `intercept` and `slope`, or the knots `x` and `y`
 METHODS = ("none", "sigmoid", "isotonic")
-_FEWEST_TO_CALIBRATE = 5
-_SLOPE_PRIOR_PRECISION = 4.0  # a standard deviation of 0.5 about 1: it matters only with few events
+EVENTS_FOR_A_RISK = 20  # with fewer, the observed risk itself could be out by a half
+_SLOPE_SPREAD = 0.15  # the standard deviation of a normal prior on a slope of 1
+_SLOPE_SPREAD_OF_A_SCORE = 0.3
+_LEVEL_SPREAD = 0.3  # the same for the log of observed over expected, about 0
 
 
-def fit_curve(method: str, output: np.ndarray, labels: Labels, horizon: float) -> Curve:
-    """No curve is fitted to fewer than five cases or non-cases."""
-    scored = ~np.isnan(output)
-    output, labels = output[scored], labels.take(scored)
-    case, weights = labels.case(horizon), labels.weights(horizon)
-    if method == "none" or min(case.sum(), (~case & (weights > 0)).sum()) < _FEWEST_TO_CALIBRATE:
+def fit_curve(
+    method: str, output: np.ndarray, labels: Labels, horizon: float, is_sample: bool = False, is_score: bool = False
+) -> Curve:
+    """A calibration curve for one horizon.
+
+    Its shape comes from the samples that have a held-out `output`; the others have NaN. Its level makes their mean risk
+    the observed one. If `is_sample`, they are a random part of `labels`, and the observed risk is that of all: the few
+    events of a validation split could halve or double it. `is_score` frees the slope, for an output that was
+    never meant as these patients' risk.
+    """
+    held_out = ~np.isnan(output)
+    if method == "none" or not held_out.any():
         return {}
-    if method == "isotonic":
-        return _isotonic(output[weights > 0], case[weights > 0], weights[weights > 0])
-    columns = log_odds(output), (weights * case)[:, None], weights[:, None]
+    output, own = output[held_out], labels.take(held_out)
+    case, weights = own.case(horizon), own.weights(horizon)
+    level = _level(output, labels if is_sample else own, horizon)
+    if method == "isotonic" and min(case.sum(), (~case & (weights > 0)).sum()) >= SMALLEST_COUNT:
+        curve = _isotonic(output[weights > 0], case[weights > 0], weights[weights > 0])
+        heights = log_odds(np.array(curve["y"]))
+        shift = brentq(lambda shift: np.interp(output, curve["x"], expit(heights + shift)).mean() - level, -50, 50)
+        return curve | {"y": expit(heights + shift).round(4).clip(1e-4, 1 - 1e-4).tolist()}
+    slope = _slope(output, case, weights, _SLOPE_SPREAD_OF_A_SCORE if is_score else _SLOPE_SPREAD)
+    odds = slope * log_odds(output)
+    reach = np.abs(odds).max() + 20
+    return {
+        "intercept": round(brentq(lambda shift: expit(odds + shift).mean() - level, -reach, reach), 3),
+        "slope": slope,
+    }
+
+
+def _level(output: np.ndarray, labels: Labels, horizon: float) -> float:
+    """The mean risk that the held-out samples should get."""
+    case, weights = labels.case(horizon), labels.weights(horizon)
+    cases = weights @ case
+    if case.sum() < EVENTS_FOR_A_RISK:  # or the curve would give the count back
+        cases = to_nearest_five(cases)
+    observed, expected = min((cases + 0.5) / (weights.sum() + 1), 1 - 1e-6), max(output.mean(), 1e-7)
+    # A small sample may be sicker or healthier than the rest by chance, so its gap is believed only in part.
+    variance = output.var() / expected**2 * (1 / len(output) - 1 / len(labels))
+    return min(expected * (observed / expected) ** (_LEVEL_SPREAD**2 / (_LEVEL_SPREAD**2 + variance)), 1 - 1e-6)
+
+
+def _slope(output: np.ndarray, case: np.ndarray, weights: np.ndarray, spread: float) -> float:
+    """The posterior mode of the slope in log odds. It never turns a model's ranking around.
+
+    Samples are weighted by the root of their risk. Otherwise the many at almost no risk would set the slope, and the
+    risks at which clinics refer would be pushed too far.
+    """
+    if not case.any() or not weights[~case].any():
+        return 1.0
+    risk = expit(log_odds(output))
+    weights = weights * np.sqrt(risk)
+    weights *= (weights @ (risk * (1 - risk))) / (weights**2 @ (risk * (1 - risk)))  # to the effective sample size
     with np.errstate(divide="ignore", invalid="ignore"):
-        intercept, slope = logistic_line(*columns, pull=_SLOPE_PRIOR_PRECISION)
-        if not slope[0] > 0.05:  # never turn a model's ranking around
-            intercept, slope = logistic_line(0.05 * columns[0], *columns[1:], fit_slope=False)[0], np.array([0.05])
-    return {"intercept": float(intercept[0]), "slope": float(slope[0])} if np.isfinite(intercept[0]) else {}
+        slope = logistic_line(log_odds(output), (weights * case)[:, None], weights[:, None], pull=spread**-2)[1][0]
+    return round(max(float(np.nan_to_num(slope, nan=1)), 0.05), 3)
 
 
 def _isotonic(output: np.ndarray, case: np.ndarray, weights: np.ndarray) -> Curve:

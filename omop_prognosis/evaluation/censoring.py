@@ -38,6 +38,11 @@ class Labels:
     def known(self, horizon: float) -> np.ndarray:
         return self.event | self.competing | (self.days > horizon)
 
+    def people_by_outcome(self, horizon: float, person_ids: np.ndarray) -> tuple[int, int]:
+        """How many people are cases by the horizon, and how many are known not to be."""
+        case = self.case(horizon)
+        return len(np.unique(person_ids[case])), len(np.unique(person_ids[self.known(horizon) & ~case]))
+
     def weights(self, horizon: float) -> np.ndarray:
         """Zero for a censored sample; else one over the Kaplan-Meier probability of having stayed in view."""
         return self.weigher(horizon)(np.ones((len(self), 1)))[:, 0]

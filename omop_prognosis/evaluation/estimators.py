@@ -1,6 +1,6 @@
 """Each estimator sorts its patients once, and then takes any number of columns of weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,12 @@ def brier_score(name: str, risk: np.ndarray, case: np.ndarray) -> Estimator:
 def net_benefit(true_positive: Any, false_positive: Any, threshold: Any) -> Any:
     """From shares of all patients."""
     return true_positive - false_positive * threshold / np.maximum(1 - threshold, 1e-12)
+
+
+def net_benefit_at(thresholds: Sequence[float], risk: np.ndarray, case: np.ndarray) -> Estimator:
+    """Of treating those at or above each threshold (Vickers and Elkin, 2006), by the threshold as text."""
+    terms = np.stack([net_benefit(case * 1.0, ~case * 1.0, level) * (risk >= level) for level in thresholds])
+    return lambda weights: dict(zip(map(str, thresholds), terms @ weights / weights.sum(axis=0), strict=True))
 
 
 def at_threshold(flagged: np.ndarray, case: np.ndarray, threshold: float | None) -> Estimator:

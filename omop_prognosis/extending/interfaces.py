@@ -38,7 +38,15 @@ class Samples:
 class Cohort(Options, ABC):
     @property
     def looks_ahead(self) -> bool:
-        """Whether membership depends on records after the cutoff. If so, `predict` refuses the cohort."""
+        """Whether membership depends on records after the cutoff. It changes no label.
+
+        The report then says that this flatters the result, and `predict` refuses the cohort.
+        """
+        return False
+
+    @property
+    def keeps_early_endings(self) -> bool:
+        """Whether a sample stays although its follow-up ended between its index and its cutoff, as in some papers."""
         return False
 
     @abstractmethod
@@ -117,7 +125,6 @@ class Task:
     members: Mapping[str, tuple[Bundle, np.ndarray]]  # the models that it requires, with their held-out risks
     scratch: Path  # private; it survives a crash
     shared: Path  # the same, and shared by the model's look-backs
-    untouchable: np.ndarray  # ids of test patients, to check a borrowed encoder against
 
     @property
     def horizons(self) -> tuple[float, ...]:
@@ -149,6 +156,11 @@ class Model(Options, ABC):
         return True
 
     @property
+    def needs_calibration(self) -> bool:
+        """Whether its output is a mere score until it is calibrated. If so, the core calibrates it in every study."""
+        return False
+
+    @property
     def rises_with_horizon(self) -> bool:
         """Whether the core keeps each risk at or above that of the horizon before."""
         return True
@@ -160,6 +172,14 @@ class Model(Options, ABC):
     def requires(self, others: Sequence[str]) -> Sequence[str]:
         """The models that it builds on, given the study's others. One that the study does not list is not reported."""
         return ()
+
+    def implied_options(self, study: Study) -> Mapping[str, Any]:
+        """Options whose values follow from the rest of the study. `run` adds them to it, and so to the bundle."""
+        return {}
+
+    def borrowed_encoder(self, registry: Registry) -> Bundle | None:
+        """An encoder from elsewhere that it starts from. The core keeps that encoder's patients out of testing."""
+        return None
 
     def forecast(self, task: Task, fits: int) -> str | None:
         """A warning to print before `fits` fits like this one, if they will take long."""
@@ -182,6 +202,7 @@ class Model(Options, ABC):
 
 class Fitted(ABC):
     inputs: frozenset[str] | None = None  # the names of the codes that it reads, where it knows them
+    required: Sequence[Sequence[str]] = ()  # it scores nobody without a number for one code of each group
     notes: Sequence[str] = ()  # for the report and the card
     history: Sequence[Mapping[str, Any]] = ()  # learning curves: stage, epoch, training and validation loss
 

@@ -27,6 +27,7 @@ class Selection:
     steps: list[tuple[str, int]]  # each rule, and the people who remain after it
     entry: str
     population: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    outcome_sets: list[str] = field(default_factory=list)  # the concept sets and labs that the outcome reads
 
     @property
     def kept(self) -> pd.DataFrame:
@@ -126,24 +127,25 @@ def label(study: Study, cdm: Cdm) -> Selection:
     selection.require_someone()
 
     kept = selection.kept
+    cdm.sets_read.clear()
     endings = first_endings(study.outcome, cdm, kept, observed).reindex(kept.index)
+    selection.outcome_sets = sorted(cdm.sets_read)
     early = endings["end"] <= kept[["index_time", "cutoff_time"]].max(axis=1)
     observation_ended = endings["cause"] == "end of observation"
-    too_soon = endings["end"] < kept["index_time"] if cohort.looks_ahead else early
+    too_soon = endings["end"] < kept["index_time"] if cohort.keeps_early_endings else early
     selection.leave_out("the outcome, death or another ending by the cutoff", too_soon & ~observation_ended)
     selection.leave_out("no follow-up", early & (endings["status"] == "censored"))
     selection.require_someone()
     table[["status", "cause"]] = endings[["status", "cause"]]
     table["days"] = (endings["end"] - kept["index_time"]) / DAY
-    table["care_site_id"] = (
-        _index_sites(uploaded, cdm).reindex(table.index).fillna(table["care_site_id"].astype("Int64"))
-    )
+    own_site = table["care_site_id"].astype("Int64").replace(0, pd.NA)  # many ETLs write 0 for none
+    table["care_site_id"] = _index_sites(uploaded, cdm).reindex(table.index).fillna(own_site)
     return selection
 
 
 def _index_sites(samples: ibis.Table, cdm: Cdm) -> pd.Series:
     """The care site of the visit on the index day: an inpatient one first, then the latest to begin by the cutoff."""
-    visits = cdm.visits.filter(_.care_site_id.notnull())
+    visits = cdm.visits.filter(_.care_site_id != 0)
     on_the_day = [visits.time <= day_end(samples.index_time), visits.end >= day_start(samples.index_time)]
     rows = samples.join(visits, ["person_id", *on_the_day])
     found = cdm.fetch(

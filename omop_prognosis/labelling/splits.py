@@ -49,6 +49,11 @@ def development_sites(design: Design, labels: pd.DataFrame) -> list[int]:
     return list(design.split.development)
 
 
+def at_sites(people: pd.DataFrame, sites: list[int]) -> np.ndarray:
+    """Who counts as of these sites. Someone with no care site does, since nothing shows them to be external."""
+    return (people["care_site_id"].isin(sites) | people["care_site_id"].isna()).to_numpy(bool)
+
+
 def assign(design: Design, selection: Selection) -> pd.DataFrame:
     """The kept samples with their `split`. Under cross-validation, everyone at a development site is `test`."""
     split, last = design.split, last_training_time(design)
@@ -72,8 +77,7 @@ def assign(design: Design, selection: Selection) -> pd.DataFrame:
     )
     if split.use == "site":
         labels["care_site_id"] = labels.groupby("person_id")["care_site_id"].transform("first")
-        sites = development_sites(design, labels)
-        external = ~labels["care_site_id"].isin(sites).to_numpy(bool) & bool(sites)
+        external = ~at_sites(labels, development_sites(design, labels))
         labels.loc[external, "split"] = "external"
         if not external.any():
             log.warning("The cohort has no care site beside the development sites, so nothing is validated externally.")
@@ -98,11 +102,22 @@ def drawn_for_training(design: Design, people: pd.DataFrame, fold: int | None) -
     return ~_drawn_for_testing(design, people, fold) & ~_validation(design, people)
 
 
+def drawn_for_development(design: Design, labels: pd.DataFrame, sites: list[int] | None) -> np.ndarray:
+    """Whom the study's saved models would learn from, were these the samples that it was run on."""
+    drawn = ~_drawn_for_testing(design, labels, None) & (labels["cutoff_time"] <= last_training_time(design)).to_numpy()
+    return drawn & (sites is None or at_sites(labels, sites))
+
+
+def drawn_for_recalibration(design: Design, people: pd.DataFrame) -> np.ndarray:
+    """The half of another hospital's people that refits a model's calibration."""
+    return lottery(people["person_id"].to_numpy(), design.seed, draw=3) < 0.5
+
+
 def folds(design: Design, labels: pd.DataFrame) -> Iterator[Fold]:
     """The folds of cross-validation, if any, and last the fold whose models are kept."""
     count, final = design.split.folds or 0, final_fold(design, labels)
     for number in range(count):
-        tested = final.development & _drawn_for_testing(design, labels, number)
+        tested = ~final.scored & _drawn_for_testing(design, labels, number)
         yield Fold(
             f"fold {number + 1} of {count}", number, final.development & ~tested, final.validation & ~tested, tested
         )
@@ -110,6 +125,7 @@ def folds(design: Design, labels: pd.DataFrame) -> Iterator[Fold]:
 
 
 def final_fold(design: Design, labels: pd.DataFrame) -> Fold:
-    crossed = bool(design.split.folds)
-    development = labels["split"].isin(["test"] if crossed else ["train", "validation"]).to_numpy()
-    return Fold("the final fit", None, development, development & _validation(design, labels), ~(development & crossed))
+    """Under cross-validation, `train` holds those who may not be tested, and whom every fold learns from."""
+    crossed = (labels["split"] == "test").to_numpy() & bool(design.split.folds)
+    development = crossed | labels["split"].isin(["train", "validation"]).to_numpy()
+    return Fold("the final fit", None, development, development & _validation(design, labels), ~crossed)

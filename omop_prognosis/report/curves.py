@@ -60,10 +60,11 @@ def risk_groups(
     )
 
 
-def incidence(labels: Labels, of: np.ndarray, horizon: float) -> tuple[np.ndarray, np.ndarray]:
-    """Days on a regular grid, and the cumulative incidence of the endings where `of`."""
-    grid = np.linspace(0, horizon, 57)
-    ending = np.sort(np.searchsorted(grid, labels.days[of & (labels.days <= horizon)]))
-    ends = _group_ends(ending, np.ones(len(ending), bool), steps=50)
-    times = grid[ending[np.array(ends, int) - 1]]
-    return np.append(0, times), np.append(0, aalen_johansen(labels, of, times))
+def incidence(labels: Labels, of: np.ndarray, people: np.ndarray, horizon: float) -> tuple[np.ndarray, np.ndarray]:
+    """Days on a regular grid, and the cumulative incidence of the endings where `of`, to the nearest ten samples."""
+    grid, rows = np.linspace(0, horizon, 57), np.flatnonzero(of & (labels.days <= horizon))
+    rows = rows[np.argsort(labels.days[rows], kind="stable")]
+    ending = np.searchsorted(grid, labels.days[rows])
+    ends = _group_ends(ending, _once_a_person(np.ones(len(rows), bool), people[rows]), steps=50)
+    times, step = grid[ending[np.array(ends, int) - 1]], SMALLEST_COUNT / len(labels)
+    return np.append(0, times), np.append(0, np.round(aalen_johansen(labels, of, times) / step) * step)

@@ -11,11 +11,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from omop_prognosis.evaluation.assess import Scores, on_common_patients
 from omop_prognosis.evaluation.estimators import net_benefit
 from omop_prognosis.privacy import SMALLEST_COUNT
 from omop_prognosis.report.attribution import Importance
 from omop_prognosis.report.curves import incidence, risk_groups
-from omop_prognosis.report.findings import Findings
+from omop_prognosis.report.findings import Findings, where
 from omop_prognosis.report.words import days
 
 COLOURS = [
@@ -99,7 +100,9 @@ def cumulative_incidence(findings: Findings) -> Figure:
     ):
         # Components alone: their sum beside them would give a small one back.
         for name in sorted(set(cause[status])):
-            times, reached = incidence(labels, status & (cause == name), findings.horizon)
+            times, reached = incidence(
+                labels, status & (cause == name), findings.labels["person_id"].to_numpy(), findings.horizon
+            )
             if len(times) > 1:
                 axes.plot(times, reached, marker=".", label=short(name))
         axes.set(
@@ -120,29 +123,39 @@ def cumulative_incidence(findings: Findings) -> Figure:
 def performance(findings: Findings, split: str, public: bool = True) -> Figure | None:
     """Unless `public`, there is a step for each event."""
     figure, (roc, precision, calibration, decision) = panels(2, 2, 7)
-    rows = (findings.labels["split"] == split).to_numpy()
-    data = findings.outcomes.take(rows), findings.labels["person_id"].to_numpy()[rows], findings.horizon
-    prevalence, widest = None, 0.0
-    for scores in (one for one in findings.scores if one.lookback == findings.leading.lookback):
-        groups = risk_groups(scores.risk[rows, -1], *data, *((25, SMALLEST_COUNT) if public else (500, 1)))
-        if len(groups) < 4:
+    rows = np.flatnonzero(findings.labels["split"] == split)
+    fine = (25, SMALLEST_COUNT) if public else (500, 1)
+
+    def groups_of(scores: Scores, rows: np.ndarray, steps: int, fewest: int) -> pd.DataFrame:
+        labels, people = findings.outcomes.take(rows), findings.labels["person_id"].to_numpy()[rows]
+        return risk_groups(scores.risk[rows, -1], labels, people, findings.horizon, steps, fewest)
+
+    alike = [one for one in findings.scores if one.lookback == findings.leading.lookback]
+    compared, common = on_common_patients(alike, rows, -1)
+    if public and where(findings.public.thresholds, split=split, horizon=findings.horizon)["value"].isna().all():
+        compared = []
+    prevalence, common_prevalence, widest = None, None, 0.0
+    for scores in alike:
+        groups = groups_of(scores, rows, *fine)
+        if len(groups) < 4 or (public and not findings.is_shown(scores, split)):
             continue
-        leads = scores is findings.leading
+        leads, scored = scores is findings.leading, np.isfinite(scores.risk[rows, -1]).mean()
         line = {
             "color": COLOURS[len(roc.lines) % len(COLOURS)],
             "linewidth": 2.2 if leads else 1,
             "marker": "." * public,
         }
-        roc.plot([0, *groups["false_positive_rate"]], [0, *groups["sensitivity"]], label=scores.model, **line)
+        name = scores.model + f" (on the {scored:.0%} it scored)" * bool(scored < 0.995)
+        roc.plot([0, *groups["false_positive_rate"]], [0, *groups["sensitivity"]], label=name, **line)
         precision.plot(groups["sensitivity"], groups["precision"], **line)
-        coarse = risk_groups(scores.risk[rows, -1], *data, 8, SMALLEST_COUNT)
-        if scores.is_probability[-1] and len(coarse):
+        prevalence = groups["precision"].iloc[-1] if leads or prevalence is None else prevalence
+        if scores.is_probability[-1] and len(coarse := groups_of(scores, rows, 8, SMALLEST_COUNT)):
             calibration.errorbar(
                 coarse["predicted"], coarse["observed"], coarse["margin"] if leads else None, elinewidth=1, **line
             )
+        if any(scores is one for one in compared) and len(groups := groups_of(scores, rows[common], *fine)):
             decision.plot(groups["threshold"], groups["net_benefit"], **line)
-            widest = max(widest, groups["threshold"].max())
-        prevalence = groups["precision"].iloc[-1] if leads or prevalence is None else prevalence
+            common_prevalence, widest = groups["precision"].iloc[-1], max(widest, groups["threshold"].max())
     if prevalence is None:
         return None
     figure.legend(loc="outside upper center", ncols=min(len(roc.lines), 6))
@@ -165,16 +178,24 @@ def performance(findings: Findings, split: str, public: bool = True) -> Figure |
         xlim=(0, top),
         ylim=(0, top),
     )
-    grid = np.linspace(0, min(max(widest, 2 * prevalence), 0.8), 100)
-    decision.plot(grid, net_benefit(prevalence, 1 - prevalence, grid), **_GUIDE)
-    decision.axhline(0, color="grey", linewidth=0.8)
-    decision.set(
-        title="Net benefit (dashed: treat all; flat: treat none)", xlabel="risk threshold", ylabel="net benefit"
-    )
-    decision.set(xlim=(0, grid[-1]), ylim=(-0.15 * prevalence, 1.1 * prevalence))
-    percent(calibration.xaxis, calibration.yaxis, decision.xaxis)
+    _decision_guides(decision, common_prevalence, widest, np.mean(common))
+    percent(calibration.xaxis, calibration.yaxis)
     figure.supxlabel(f"{findings.split_title(split).capitalize()} patients at {days(findings.horizon)}", fontsize=9)
     return figure
+
+
+def _decision_guides(axes: Any, prevalence: float | None, widest: float, share: float) -> None:
+    """`share` of the split's samples were scored by every model drawn."""
+    if prevalence is None:
+        axes.set_visible(False)
+        return
+    grid = np.linspace(0, min(max(widest, 2 * prevalence), 0.8), 100)
+    axes.plot(grid, net_benefit(prevalence, 1 - prevalence, grid), **_GUIDE)
+    axes.axhline(0, color="grey", linewidth=0.8)
+    whose = f", on the {share:.0%} that all these models scored" * bool(share < 0.995)
+    axes.set(title="Net benefit (dashed: treat all; flat: treat none)", xlabel=f"risk threshold{whose}")
+    axes.set(ylabel="net benefit", xlim=(0, grid[-1]), ylim=(-0.15 * prevalence, 1.1 * prevalence))
+    percent(axes.xaxis)
 
 
 def importance_bars(found: Sequence[Importance]) -> Figure:

@@ -5,20 +5,32 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from omop_prognosis.evaluation.assess import UNSEEN, Assessment, Scores
 from omop_prognosis.evaluation.censoring import Labels
 from omop_prognosis.report.attribution import Importance
-from omop_prognosis.report.words import days, estimate
+from omop_prognosis.report.words import days, estimate, listed
 from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.study import Study
+
+_EVENTS_TO_JUDGE = 100  # Collins, Ogundimu and Altman, Stat Med 2016;35:214
+_NEAR_IDEAL = 1.5  # the factor about 1 that both intervals of calibration must lie within
 
 
 def where(table: pd.DataFrame, **equal: Any) -> pd.DataFrame:
     for column, value in equal.items():
         table = table[table[column] == value]
     return table
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The model that held-out development patients chose, and those that it was chosen from, by their titles."""
+
+    best: str | None = None
+    compared: Sequence[str] = ()
 
 
 @dataclass
@@ -33,10 +45,29 @@ class Findings:
     coverage: pd.DataFrame | None  # only when models from elsewhere are validated
     bundles: Sequence[Bundle]
     scores: Sequence[Scores]
-    best: int | None
+    choice: Choice
     public: Assessment
-    exact_metrics: pd.DataFrame  # never shown but as averages
     importance: Sequence[Importance]
+    cautions: Sequence[str]
+    empty_sets: Sequence[str]  # of the outcome
+    is_development_database: bool  # in a validation
+
+    @property
+    def is_validation(self) -> bool:
+        return self.coverage is not None
+
+    @property
+    def is_recalibration(self) -> bool:
+        return self.is_validation and bool((self.labels["split"] == "validation").any())
+
+    @property
+    def is_cross_validated(self) -> bool:
+        return bool(self.study.design.split.folds) and not self.is_validation
+
+    @property
+    def counts(self) -> tuple[str, ...]:
+        """The metrics that say how many were analysed."""
+        return ("patients", "samples") if self.labels["person_id"].duplicated().any() else ("patients",)
 
     @cached_property
     def outcomes(self) -> Labels:
@@ -51,9 +82,12 @@ class Findings:
     def splits(self) -> list[str]:
         return [split for split in UNSEEN if (self.labels["split"] == split).any()]
 
-    @property
+    @cached_property
     def leading(self) -> Scores:
-        return self.scores[self.best or 0]
+        """The chosen model, or else the one that scored the most."""
+        return max(
+            self.scores, key=lambda one: (self.title(one) == self.choice.best, np.isfinite(one.risk[:, -1]).sum())
+        )
 
     def title(self, scores: Scores) -> str:
         return self.study.design.title(scores.model, scores.lookback)
@@ -65,6 +99,10 @@ class Findings:
         place = {"model": scores.model, "lookback": scores.lookback, "split": split, "horizon": horizon or self.horizon}
         return where(self.public.metrics, **place, metric=metric)
 
+    def is_shown(self, scores: Scores, split: str) -> bool:
+        """Whether a model's counts at the headline horizon are published. Its curves would give them back."""
+        return all(self.metric(scores, split, count)["value"].notna().all() for count in ("patients", "events"))
+
     def difference(self, first: Scores, second: Scores, split: str, metric: str) -> pd.DataFrame:
         rows = where(self.public.differences, lookback=first.lookback, split=split, horizon=self.horizon, metric=metric)
         turned = where(rows, model=second.model, minus=first.model)
@@ -72,19 +110,22 @@ class Findings:
         return turned if len(turned) else where(rows, model=first.model, minus=second.model)
 
     def headline(self) -> str:
-        name = self.title(self.leading)
+        name, (best, compared) = self.title(self.leading), vars(self.choice).values()
         if len(self.scores) == 1:
             return f"{name} is the only model here."
-        if self.best is not None:
-            return (
-                f"{name} is the best of {len(self.scores)} models, judged by ROC-AUC on held-out development patients."
-            )
-        why = (
-            "these patients are all test patients"
-            if self.coverage is not None
-            else "too few held-out patients had the event"
-        )
-        return f"No model is named best, because {why}. The lines below are about {name}; the tables have them all."
+        whose = "the held-out patients of its development" if self.is_validation else "held-out development patients"
+        if name != best:
+            why = "none of these was chosen in development" if self.is_validation else "no held-out patients could tell"
+            lead = f"No model is named best, because {why}. The lines below are about {name}; the tables have them all."
+        elif len(compared) > 1:
+            lead = f"{name} is the best of {len(compared)} models, by ROC-AUC at {days(self.horizon)} on {whose}."
+        else:
+            lead = f"{name} was chosen on {whose}." if not compared else f"{name} alone scored enough of {whose}."
+        idle = [self.title(one) for one in self.scores if np.isnan(one.risk).all()]
+        partial = [title for title in map(self.title, self.scores) if compared and title not in (*compared, *idle)]
+        if partial:
+            lead += f" Left out of that choice, for leaving over 5% of those patients unscored: {listed(partial)}."
+        return lead + (f" {listed(idle)} scored nobody." if idle else "")
 
     def verdict(self, split: str) -> list[str]:
         """How good the leading model is in one split, by how much it leads, and whether it is calibrated."""
@@ -111,7 +152,7 @@ class Findings:
                 else "these data cannot tell the two apart"
             )
             lines.append(
-                f"Its ROC-AUC differs from that of its strongest rival, {rival.model}, on the same patients, by "
+                f"On the patients that both scored, its ROC-AUC differs from that of its strongest rival, {rival.model}, by "
                 f"{estimate(gap)}: {reading}."
             )
         return [*lines, self._calibration(split)]
@@ -119,7 +160,7 @@ class Findings:
     def _calibration(self, split: str) -> str:
         slope, ratio = (self.metric(self.leading, split, name) for name in ("calibration_slope", "observed_expected"))
         if slope["low"].isna().all() or ratio["low"].isna().all():
-            return f"Calibration cannot be judged ({slope['note'].iloc[0] or ratio['note'].iloc[0]})."
+            return f"Calibration cannot be judged here ({slope['note'].iloc[0] or ratio['note'].iloc[0]})."
         signs = {
             "too low on average": ratio["low"].iloc[0] > 1,
             "too high on average": ratio["high"].iloc[0] < 1,
@@ -127,7 +168,16 @@ class Findings:
             "too close to the average": slope["low"].iloc[0] > 1,
         }
         faults = " and ".join(fault for fault, seen in signs.items() if seen)
-        reading = f"It is not calibrated: its risks are {faults}" if faults else "There is no sign of miscalibration"
+        events = self.metric(self.leading, split, "events")["value"].iloc[0]  # published wherever the ratio is
+        bounds = pd.concat([slope, ratio])[["low", "high"]].to_numpy()
+        if faults:
+            reading = f"It is not calibrated: its risks are {faults}"
+        elif events < _EVENTS_TO_JUDGE:
+            reading = f"There are too few events to judge its calibration: {events:,.0f}, where {_EVENTS_TO_JUDGE} are advised"
+        elif bounds.min() < 1 / _NEAR_IDEAL or bounds.max() > _NEAR_IDEAL:
+            reading = f"For this model, {events:,.0f} are too few events to judge calibration"
+        else:
+            reading = f"With {events:,.0f} events, there is no sign of miscalibration"
         return (
             f"{reading}. The slope is {estimate(slope)} and observed/expected is {estimate(ratio)}; 1 is ideal for "
             "both."
@@ -136,7 +186,7 @@ class Findings:
     def warnings(self) -> list[str]:
         metrics = self.public.metrics
         suspect = metrics[metrics["note"].str.contains("leakage") & metrics["split"].isin(UNSEEN)]
-        return [
+        return [*self.cautions] + [
             f"{model} is near-perfect at {', '.join(f'{day:g}' for day in sorted(set(rows['horizon'])))} days. That "
             "is likely leakage: check whether the outcome is already visible by the cutoff."
             for model, rows in suspect.groupby("model")

@@ -1,157 +1,204 @@
-"""The methods paragraph and the TRIPOD+AI items, from what the run did."""
+"""The methods paragraph, from what the run did."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from typing import Any
 
 import pandas as pd
 
+from omop_prognosis.privacy import SMALLEST_COUNT, is_small, shown_roughly
 from omop_prognosis.report.findings import Findings
-from omop_prognosis.report.words import days
+from omop_prognosis.report.words import days, listed
 
-AUTHORS = "Authors to supply"
+_ROLES_OF_DEATH = {
+    "event": "Death counted as the event.",
+    "competing": "Death was a competing event, and so a non-case.",
+    "censored": "Death censored follow-up.",
+}
 
 
 def _settings(options: Mapping[str, Any]) -> str:
-    listed = (
-        f"{key} {f'({_settings(value)})' if isinstance(value, dict) else value}" for key, value in options.items()
-    )
-    return ", ".join(text if len(text) < 120 else f"{text.split()[0]} as in study.toml" for text in listed)
+    each = (f"{key} {f'({_settings(value)})' if isinstance(value, dict) else value}" for key, value in options.items())
+    return ", ".join(text if len(text) < 120 else f"{text.split()[0]} as in study.toml" for text in each)
 
 
 def _with_settings(name: str, options: Mapping[str, Any]) -> str:
     return f"{name} ({_settings(options)})" if options else name
 
 
-def _division(findings: Findings) -> str:
-    split = findings.study.design.split
-    if findings.coverage is not None:
-        if (findings.labels["split"] == "validation").any():
-            return (
-                "The models were developed elsewhere. Half the patients refitted their calibration, and the other "
-                "half judged it."
-            )
-        return "The models were developed elsewhere and applied with nothing refitted, so every patient is external."
-    inner = (
-        f"{split.folds}-fold cross-validation, with all fitting and tuning inside each fold"
-        if split.folds
-        else f"a {split.test:.0%} test set"
+def _joined(*parts: object) -> str:
+    """The sentences among `parts`; a condition that failed leaves a false value."""
+    return " ".join(part for part in parts if isinstance(part, str) and part)
+
+
+def _accrual(labels: pd.DataFrame) -> str:
+    """To the month where ten people share it, and else to the year."""
+    months = pd.to_datetime(labels["index_time"], unit="s").dt.to_period("M")
+    first, last = (
+        month.strftime("%B %Y" if labels["person_id"][months == month].nunique() >= SMALLEST_COUNT else "%Y")
+        for month in (months.min(), months.max())
     )
-    how = {
-        "random": f"at random, with {inner}",
-        "cv": f"for {inner}",
-        "site": f"by care site: the development sites gave {inner}, and any other sites the external set",
-        "time": (
-            "by time: training records and follow-up were cut at the split date, and later patients were the test set"
-        ),
-    }
-    return (
-        f"Patients were divided {how[split.use]}; {split.validation:.0%} were set aside for validation. "
-        "Vocabularies, quantiles, imputation, calibration and thresholds were fitted without the patients that they "
-        "were tested on."
+    return f"Index dates ran from {first} to {last}." if first != last else f"Every index date was in {first}."
+
+
+def _participants(findings: Findings) -> str:
+    study, design, flow = findings.study, findings.study.design, findings.attrition
+    is_exclusion = flow["step"].str.startswith("Left out")
+    applied = flow["step"][is_exclusion & (flow["removed"] != "0")].str.removeprefix("Left out: ")
+    people, samples, remaining = (
+        findings.labels["person_id"].nunique(),
+        len(findings.labels),
+        flow["remaining"].iloc[-1],
+    )
+    if design.censored == "drop":
+        known = findings.outcomes.known(findings.horizon)
+        people, samples = findings.labels["person_id"][known].nunique(), int(known.sum())
+    several = (
+        f", with about {shown_roughly(samples)} samples between them" if samples - people >= SMALLEST_COUNT else ""
+    )
+    cohort = _with_settings(design.cohort["use"], study.cohort.spelt_out())
+    return _joined(
+        f"Entry: {flow['step'][~is_exclusion].iloc[-1]}, as defined by the cohort {cohort}.",
+        design.spacing and f"Only the first of a person's samples in each {days(design.spacing)} was used.",
+        len(applied) > 0 and f"Patients were left out for: {'; '.join(applied)}.",
+        f"That left {remaining} patients{several}{f' at day {findings.horizon:g}' * (design.censored == 'drop')}.",
+    )
+
+
+def _outcome(findings: Findings) -> str:
+    study, design, labels = findings.study, findings.study.design, findings.labels
+    within = labels[labels["days"] <= findings.horizon]
+    events, competing, censored = (
+        sorted(set(within["cause"][within["status"] == status])) for status in ("event", "competing", "censored")
+    )
+    weighting = (
+        "dropped at that horizon" if design.censored == "drop" else "allowed for by inverse Kaplan-Meier weights"
+    )
+    return _joined(
+        f"The outcome, {_with_settings(design.outcome['use'], study.outcome.spelt_out())}, was predicted at "
+        f"{listed(f'{day:g}' for day in design.horizons)} days from the index.",
+        events and f"The events that occurred were: {'; '.join(events)}.",
+        _ROLES_OF_DEATH[study.outcome.death_is],
+        (others := [cause for cause in competing if cause != "death"])
+        and f"Competing events, counted as non-cases, were: {'; '.join(others)}.",
+        f"Patients censored by a horizon ({'; '.join(censored)}) were {weighting}."
+        if censored
+        else f"Nobody was censored by day {findings.horizon:g}.",
+        findings.empty_sets
+        and f"The outcome reads these concept sets, which match no usable record here: {listed(findings.empty_sets)}.",
+    )
+
+
+def _predictors(findings: Findings) -> str:
+    lookbacks = sorted({one.lookback for one in findings.scores})
+    pretrained = {bundle.name: None for bundle in findings.bundles if bundle.model.pretrains}
+    return _joined(
+        f"To score a sample, a model saw records from the {' or '.join(map(days, lookbacks))} before its cutoff, earlier "
+        "history where the feature set asks for it, and nothing after the cutoff.",
+        pretrained
+        and f"The training of {listed(pretrained)} could also read training patients' records of other dates.",
+        "A record with no time of day counted as known at the end of its day, and a diagnosis of an inpatient stay at "
+        "discharge. Catalogue labs were converted to common units, and their impossible values set aside.",
+    )
+
+
+def _sites(ids: Iterable[int]) -> str:
+    names = [str(site) for site in sorted(ids)]
+    return f"care site{'s' * (len(names) > 1)} {listed(names)}"
+
+
+def _division(findings: Findings) -> str:
+    split, labels = findings.study.design.split, findings.labels
+    if findings.is_validation:
+        return _joined(
+            "The models were developed on other patients of this database."
+            if findings.is_development_database
+            else "The models were developed beforehand.",
+            "About half the patients, drawn at random, refitted their calibration and thresholds, and the rest judged them."
+            if findings.is_recalibration
+            else "They were applied with nothing refitted.",
+        )
+    inner = f"{split.folds}-fold cross-validation, with all fitting and tuning inside each fold"
+    aside = f"a validation set of about {split.validation:.0%}"
+    at_random = (
+        f"at random for {inner}, where models that stop early held back {aside}"
+        if split.folds
+        else f"at random into a test set of about {split.test:.0%}, {aside} and a training set"
+    )
+    how = f"Patients were divided {at_random}."
+    if split.date:
+        how = (
+            f"Patients whose first cutoff was on or after {split.date.day} {split.date:%B %Y} were the test set. Records "
+            f"and follow-up of the others were cut at that date, and gave a training set and {aside}."
+        )
+    elif (labels["split"] == "external").any():
+        inside = labels[labels["split"] != "external"].drop_duplicates("person_id")["care_site_id"]
+        unplaced = int(inside.isna().sum())
+        beside = f", and {'' if is_small(unplaced) else 'about '}{shown_roughly(unplaced)} with no care site," * bool(
+            unplaced
+        )
+        how = (
+            f"Patients of {_sites(inside.dropna().unique())}{beside} were divided {at_random}. Those of the other care "
+            "sites were the external set."
+        )
+    elif split.use == "site":
+        how += " No other care site had patients, so there is no external set."
+    return f"{how} Whatever was fitted, calibration and thresholds included, was fitted without the patients that tested it."
+
+
+def _models(findings: Findings) -> str:
+    models = {bundle.name: _with_settings(bundle.name, bundle.model.spelt_out()) for bundle in findings.bundles}
+    revision = findings.bundles[0].revision
+    return _joined(
+        f"The model{'s were' if len(models) > 1 else ' was'} {'; '.join(models.values())}.",
+        revision and f"It came from {revision}.",
+    )
+
+
+def _calibration(findings: Findings) -> str:
+    whose = "the recalibration half" if findings.is_recalibration else "development patients"
+    said: dict[str, dict[str, None]] = {}
+    for bundle in findings.bundles:
+        is_calibrated = any(bundle.manifest.calibration.get(bundle.method, ()))
+        earlier = bundle.manifest.recalibrated and not findings.is_recalibration
+        source = "patients of an earlier validation" if earlier else whose
+        how = f"{bundle.method}, fitted to {source}" if is_calibrated else "none"
+        said.setdefault(f"Calibration of {{}}: {how}.", {})[bundle.name] = None
+        if ranks := [
+            f"{day:g}" for day, gives in zip(bundle.horizons, bundle.is_probability, strict=True) if not gives
+        ]:
+            why = (
+                "" if not all(map(bundle.model.gives_probability, bundle.horizons)) else ", for lack of events by then"
+            )
+            said.setdefault(f"At {listed(ranks)} days, {{}} only ranked patients{why}.", {})[bundle.name] = None
+    return _joined(
+        *(sentence.replace("{}", listed(names)) for sentence, names in sorted(said.items(), reverse=True)),
+        "A model's own threshold is the mean, over resamples of the patients held out for it, of the threshold with the "
+        "greatest Youden index.",
+    )
+
+
+def _evaluation(findings: Findings) -> str:
+    design = findings.study.design
+    weights = ", re-estimating any censoring weights in each" * (design.censored == "weight")
+    return _joined(
+        f"Metrics have 95% percentile intervals from {design.resamples} resamples of patients{weights}.",
+        len(findings.public.differences) > 0
+        and "Models were compared by paired differences on the patients that both scored, with no correction for "
+        "multiple comparisons.",
     )
 
 
 def sentences(findings: Findings) -> dict[str, str]:
-    study, design, labels = findings.study, findings.study.design, findings.labels
-    steps = findings.attrition["step"]
-    excluded = [step.removeprefix("Left out: ") for step in steps if step.startswith("Left out")]
-    entry = [step for step in steps if not step.startswith("Left out")][-1]
-
-    def causes(status: str) -> str:
-        return "; ".join(sorted(set(labels["cause"][labels["status"] == status]))) or "none occurred"
-
-    weighting = (
-        "dropped at that horizon" if design.censored == "drop" else "accounted for by inverse Kaplan-Meier weights"
-    )
-    models = {bundle.name: _with_settings(bundle.name, bundle.model.spelt_out()) for bundle in findings.bundles}
-    cohort = _with_settings(design.cohort["use"], study.cohort.spelt_out())
-    outcome = _with_settings(design.outcome["use"], study.outcome.spelt_out())
+    """The methods, by topic."""
     return {
-        "source": f"We analysed an OMOP database with omop-prognosis {version('omop-prognosis')}.",
-        "participants": (
-            f"Entry: {entry}, as defined by the cohort {cohort}. We left out: {'; '.join(excluded)}. "
-            f"That left {findings.attrition['remaining'].iloc[-1]} patients."
-        ),
-        "outcome": (
-            f"The outcome, {outcome}, was predicted at {', '.join(f'{day:g}' for day in design.horizons)} days from "
-            f"the index. Events: {causes('event')}. Competing events, counted as non-cases: {causes('competing')}. "
-            f"Patients censored by a horizon were {weighting}."
-        ),
-        "predictors": (
-            f"Models saw records from the {' or '.join(map(days, design.lookbacks))} before each cutoff, earlier "
-            "history where their feature set asks for it, and nothing after it. A record with no time of day counted "
-            "as known at the end of its day, and a diagnosis of an inpatient stay at discharge. Labs were converted "
-            "to common units, and impossible values set aside."
-        ),
+        "source": f"We analysed an OMOP database with omop-prognosis {version('omop-prognosis')}. "
+        + _accrual(findings.labels),
+        "participants": _participants(findings),
+        "outcome": _outcome(findings),
+        "predictors": _predictors(findings),
         "division": _division(findings),
-        "models": f"The models were {'; '.join(models.values())}.",
-        "calibration": (
-            f"Calibration of fitted models on held-out development patients: {design.calibration}. Each threshold "
-            "is the mean, over resamples of those patients, of the threshold with the greatest Youden index."
-        ),
-        "evaluation": (
-            "We report discrimination, calibration and net benefit with 95% percentile intervals from "
-            f"{design.resamples} resamples of patients, re-estimating any censoring weights in each. Models were "
-            "compared by paired differences on the patients that both scored, with no correction for multiple "
-            "comparisons."
-        ),
+        "models": _models(findings),
+        "calibration": _calibration(findings),
+        "evaluation": _evaluation(findings),
     }
-
-
-def tripod(findings: Findings) -> pd.DataFrame:
-    """The topics of TRIPOD+AI (Collins et al., BMJ 2024;385:e078378), in our own words."""
-    said = sentences(findings)
-    items = [
-        ("Title", "", "the title"),
-        ("Abstract", findings.headline(), "the abstract"),
-        ("Background", "", "the clinical context, intended users and known inequalities"),
-        ("Objectives", findings.study.design.description, "the objectives"),
-        ("Data", said["source"], "the source, why it suits, and its dates"),
-        ("Participants", said["participants"], "the setting and the treatments given"),
-        ("Data preparation", "See Data coverage for each dropped row.", "the checks made when the CDM was built"),
-        ("Outcome", said["outcome"], "why it was chosen, and whether it is recorded alike in all groups"),
-        ("Predictors", said["predictors"], ""),
-        ("Sample size", "Every eligible patient was used.", "why that is enough"),
-        (
-            "Missing data",
-            (
-                "A model whose settings name an imputation used it. An equation left patients who lack its inputs "
-                "unscored. Others took records as they are."
-            ),
-            "",
-        ),
-        ("Analytical methods", " ".join(said[part] for part in ("division", "models", "evaluation")), ""),
-        ("Class imbalance", "The built-in models do not resample or reweight classes.", ""),
-        ("Fairness", f"Performance is given by {', '.join(findings.subgroups)}.", "what was done about any gap"),
-        ("Model output", f"A risk for each horizon. {said['calibration']}", "the threshold that would be used in care"),
-        ("Training versus evaluation", "Table 1 compares the groups.", "any differences in setting"),
-        ("Ethical approval", "", "the approval and consent, or their waiver"),
-        (
-            "Open science",
-            "study.toml holds the whole design.",
-            "funding, conflicts, protocol, registration, and the sharing of data and code",
-        ),
-        ("Patient and public involvement", "", "any involvement, or its absence"),
-        ("Participants (results)", "See the flow chart and Table 1.", ""),
-        ("Model development", "metrics.csv gives patients and events for each split and horizon.", ""),
-        (
-            "Model specification",
-            "Each model is a folder that scores new patients with `predict`.",
-            "where others can get it",
-        ),
-        ("Model performance", "See Results and Subgroups.", ""),
-        ("Model updating", said["division"] if findings.coverage is not None else "None.", ""),
-        ("Interpretation", "", "the interpretation, fairness included"),
-        (
-            "Limitations",
-            "Censoring is assumed to be unrelated to risk. Intervals leave out the variation from training again.",
-            "the study's other limitations",
-        ),
-        ("Usability in care", "", "how poor input would be handled, the expertise needed, and next steps"),
-    ]
-    rows = [
-        (number, topic, run, f"{AUTHORS}: {rest}." if rest else "")
-        for number, (topic, run, rest) in enumerate(items, 1)
-    ]
-    return pd.DataFrame(rows, columns=["Item", "Topic", "From this run", "Still needed"])

@@ -11,7 +11,9 @@ from matplotlib.figure import Figure
 from omop_prognosis.folder import RunFolder
 from omop_prognosis.privacy import write_csv
 from omop_prognosis.report import figures, methods, tables
+from omop_prognosis.report.caveats import caveats
 from omop_prognosis.report.findings import Findings
+from omop_prognosis.report.tripod import tripod
 from omop_prognosis.report.words import days
 
 
@@ -72,9 +74,10 @@ def write_report(findings: Findings, folder: RunFolder) -> None:
         pictures=pictures,
         characteristics=characteristics,
         requested=requested,
-        caveats=findings.study.cohort.caveats(findings.labels, design.horizons),
+        caveats=caveats(findings.study, findings.labels),
         reasons=sorted(set(findings.public.metrics["note"][findings.public.metrics["value"].isna()])),
         methods=" ".join(methods.sentences(findings).values()),
-        tripod=methods.tripod(findings),
+        tripod=tripod(findings),
+        has_shap=bool(private),
     )
     (folder.path / "report.html").write_text(page, encoding="utf-8")

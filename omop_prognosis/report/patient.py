@@ -23,8 +23,9 @@ def patient_figure(
     horizons: Sequence[float],
     risks: np.ndarray,
     title: str,
+    condition: str,
 ) -> Figure:
-    """`drivers` is the change in risk by code name, largest first."""
+    """`drivers` is the change in risk by code name, largest first. `condition` ends the title of the risks."""
     figure = Figure(figsize=(10, 4.2 + 0.42 * max(len(drivers), 3)), layout="constrained")
     figure.suptitle(title, fontweight="bold")
     upper, lower = figure.subfigures(2, 1, height_ratios=[2.4, 1.6 + 0.42 * max(len(drivers), 3)])
@@ -34,7 +35,7 @@ def patient_figure(
         bars, ["no risk given" if np.isnan(risk) else f"{risk:.1%}" if risk >= 0.001 else "<0.1%" for risk in risks]
     )
     by_horizon.set(
-        title="Risk of the outcome, counted from the index",
+        title=f"Risk of the outcome by each horizon after the index{condition}",
         xlim=(-1, len(horizons)),
         ylim=(0, max(1.25 * np.nanmax(risks), 0.01)),
     )
@@ -75,7 +76,7 @@ def patient_figure(
     records.axvline(0, color="black", linewidth=0.8)
     records.grid(axis="y", color="#eeeeee")
     records.set(
-        title="Timeline (labs: first → last value)",
+        title="Timeline (first → last value of the first lab named)",
         xlabel=f"{unit} before the prediction",
         ylim=(len(drivers) + 1.6, -0.6),
     )

@@ -6,6 +6,7 @@ import pandas as pd
 from omop_prognosis.cdm.labs import FEMALE, MALE
 from omop_prognosis.cdm.view import Cdm
 from omop_prognosis.clock import age_in_years
+from omop_prognosis.histogram import Histogram, significant
 from omop_prognosis.labelling.labels import SUBGROUP
 from omop_prognosis.privacy import HIDDEN, SMALLEST_COUNT, hidden_parts, shown_roughly, to_nearest_five
 
@@ -18,7 +19,6 @@ _RACES = {
 }
 _AGE_BANDS = {0: "0 to 17", 18: "18 to 49", 50: "50 to 64", 65: "65 to 79", 80: "80 and over"}
 _MOST_LEVELS = 20
-_FEWEST_FOR_QUARTILES = 4 * SMALLEST_COUNT
 
 
 def ages(labels: pd.DataFrame) -> pd.Series:
@@ -51,31 +51,36 @@ def table_one(
     first = ~labels["person_id"].duplicated()
     endings = (labels["status"] + ": " + labels["cause"]).rename("end of follow-up")
     counted = pd.concat([subgroups, endings], axis=1)
-    measured = pd.DataFrame({"age, years": ages(labels), "follow-up, days": labels["days"]})
+    measured = {"age, years": ages(labels), "follow-up, days": labels["days"]}
     for name, values in (features if features is not None else pd.DataFrame()).items():
-        if values.dropna().isin([0, 1]).all():
+        if not values.dropna().isin([0, 1]).all():
+            measured |= {} if name == "age" else {name: values}
+        elif not _repeats_a_subgroup((values == 1)[first], subgroups[first]):
             counted[name] = values.map({0: "no", 1: "yes"}).fillna("unknown")
-        elif name != "age":
-            measured[name] = values
     sizes = columns[first].value_counts().sort_index()
     table = {}
     for position, (title, size) in enumerate(sizes.items()):
         rows, hide = first & (columns == title), position in hidden_parts(sizes.tolist())
         cells = {("patients", ""): shown_roughly(size, hide)}
-        cells |= {(name, "median (IQR)"): _quartiles(values[rows].dropna()) for name, values in measured.items()}
+        cells |= {(name, "median (IQR)"): _quartiles(values[rows]) for name, values in measured.items()}
         for name, levels in counted.items():
             counts = levels[rows].value_counts().reindex(sorted(levels.unique()), fill_value=0)
             hidden = hidden_parts(counts.tolist())
             for at, (level, count) in enumerate(counts.items()):
                 cell = HIDDEN if hide else shown_roughly(count, at in hidden)
-                if level != "no":
+                if level != "no" or name in subgroups:
                     cells[name, level] = f"{cell} ({int(cell) / to_nearest_five(size):.0%})" if cell.isdigit() else cell
         table[title] = cells
     return pd.DataFrame(table).rename_axis(["characteristic", "level"]).reset_index()
 
 
+def _repeats_a_subgroup(has: pd.Series, subgroups: pd.DataFrame) -> bool:
+    """Whether a feature picks a subgroup's people, give or take a few. Its row would print that row's hidden cells."""
+    differing = (((levels == level) != has).sum() for _, levels in subgroups.items() for level in levels.unique())
+    return any(count < min(SMALLEST_COUNT, has.sum()) for count in differing)
+
+
 def _quartiles(values: pd.Series) -> str:
-    if len(values) < _FEWEST_FOR_QUARTILES:
-        return HIDDEN
-    low, middle, high = (f"{float(f'{value:.3g}'):g}" for value in values.quantile([0.25, 0.5, 0.75]))
-    return f"{middle} ({low} to {high})"
+    found = Histogram.of(values.to_numpy(float)).shareable_quantiles(np.array([0.25, 0.5, 0.75]))
+    low, middle, high = significant(found, 3)
+    return HIDDEN if np.isnan(found).any() else f"{middle:g} ({low:g} to {high:g})"

@@ -6,15 +6,15 @@ import numpy as np
 import pandas as pd
 
 from omop_prognosis.evaluation.assess import AT_THRESHOLD, Scores
-from omop_prognosis.privacy import HIDDEN, SMALLEST_COUNT
+from omop_prognosis.privacy import HIDDEN
 from omop_prognosis.report.findings import Findings, where
 from omop_prognosis.report.people import table_one
 from omop_prognosis.report.words import METRIC_NAMES, days, estimate
 
-DISCRIMINATION = ("patients", "events", "prevalence", "roc_auc", "pr_auc")
+DISCRIMINATION = ("events", "prevalence", "roc_auc", "pr_auc")
 CALIBRATION = ("brier", "brier_skill", "calibration_slope", "calibration_intercept", "observed_expected")
 CALIBRATION_METHODS = ("brier_none", "brier_sigmoid", "brier_isotonic")
-CLASSIFICATION = (*AT_THRESHOLD, "net_benefit")
+CLASSIFICATION = AT_THRESHOLD
 _PAPER_NAMES = {
     "roc_auc": "ROC-AUC",
     "pr_auc": "PR-AUC",
@@ -48,9 +48,18 @@ def thresholds(findings: Findings) -> list[str]:
     """Of the saved models, at the headline horizon."""
     found = [bundle.manifest.thresholds[-1] for bundle in findings.bundles]
     return [
-        "n/a" if value is None else f"{value:.1%}" if scores.is_probability[-1] else f"score {value:.2g}"
+        "n/a" if value is None else f"{100 * value:g}%" if scores.is_probability[-1] else f"score {value:.2g}"
         for value, scores in zip(found, findings.scores, strict=True)
     ]
+
+
+def net_benefits(findings: Findings, split: str) -> pd.DataFrame:
+    """A row for each model, and a column for each common threshold."""
+    rows = where(findings.public.thresholds, split=split, horizon=findings.horizon, lookback=findings.leading.lookback)
+    return pd.DataFrame(
+        {"Model": model} | {f"At {threshold:.0%}": estimate(cell) for threshold, cell in found.groupby("threshold")}
+        for model, found in rows.groupby("model", sort=False)
+    )
 
 
 def differences(findings: Findings, split: str) -> pd.DataFrame:
@@ -69,17 +78,21 @@ def differences(findings: Findings, split: str) -> pd.DataFrame:
 def subgroups(findings: Findings, split: str) -> pd.DataFrame:
     rows = _of(findings.public.subgroups, findings.leading, split, findings.horizon)
     return pd.DataFrame(
-        {"Subgroup": name, "Level": level, "Patients": found["patients"].iloc[0]}
+        {"Subgroup": name, "Level": level, "Patients analysed": found["patients"].iloc[0]}
         | _cells(found, ("roc_auc", "observed_expected", "calibration_slope"))
         for (name, level), found in rows.groupby(["subgroup", "level"], sort=False)
     )
 
 
+def table_one_columns(findings: Findings) -> pd.Series:
+    """Each sample's column in Table 1."""
+    own = "recalibration" if findings.is_validation else "development"
+    names = dict.fromkeys(["train", "validation", *["test"] * findings.is_cross_validated], own)
+    return findings.labels["split"].replace(names)
+
+
 def characteristics(findings: Findings, by_outcome: bool = False) -> pd.DataFrame:
-    labels = findings.labels
-    columns = labels["split"].replace({"train": "development", "validation": "development"})
-    if findings.study.design.split.folds and findings.coverage is None:
-        columns = columns.replace({"test": "development"})
+    labels, columns = findings.labels, table_one_columns(findings)
     if by_outcome:
         outcomes, horizon = findings.outcomes, findings.horizon
         fate = np.select([outcomes.case(horizon), outcomes.known(horizon)], ["event", "no event"], "censored")
@@ -87,20 +100,17 @@ def characteristics(findings: Findings, by_outcome: bool = False) -> pd.DataFram
     return table_one(labels, findings.subgroups, columns, findings.features if by_outcome else None)
 
 
-def _averages(findings: Findings, by: str, title: str) -> pd.DataFrame:
-    """A mean of several tasks' rates gives no count back. A single task's stands as it is published."""
-    exact = findings.exact_metrics.assign(published=findings.public.metrics["value"])
-    rows = []
-    for (value, model), tasks in where(exact, split=findings.splits[0]).groupby([by, "model"]):
-        row = {title: f"{value:g}", "Model": model}
+def averages(metrics: pd.DataFrame, split: str, by: str) -> pd.DataFrame:
+    """Means over the tasks that have a ROC-AUC in `metrics`. One with a hidden part is hidden: it would give that back."""
+    rows, title = [], {"horizon": "Follow-up (days)", "lookback": "Assessment (days)"}[by]
+    for (value, model), found in where(metrics, split=split).groupby([by, "model"]):
+        tasks = found.pivot(index=["horizon", "lookback"], columns="metric", values="value")
+        notes = found.pivot(index=["horizon", "lookback"], columns="metric", values="note")
+        averaged, row = tasks["roc_auc"].notna(), {title: f"{value:g}", "Model": model}
         for metric, name in _PAPER_NAMES.items():
-            found = where(tasks, metric=metric).dropna(subset="value")
-            enough = found[found[["events", "non_events"]].min(axis=1) >= SMALLEST_COUNT]
-            mean = enough["value" if enough["value"].nunique() > 1 else "published"].mean()
-            row[name] = f"{mean:.4f}" if pd.notna(mean) else HIDDEN if len(found) else "n/a"
-            if metric == "roc_auc":
-                averaged = f"{len(enough)} of {len(where(tasks, metric=metric))}"
-        rows.append(row | {"Tasks averaged": averaged})
+            mean, is_hidden = tasks[metric][averaged].mean(skipna=False), notes[metric].str.startswith(HIDDEN).any()
+            row[name] = f"{mean:.4f}" if pd.notna(mean) else HIDDEN if is_hidden else "n/a"
+        rows.append(row | {"Tasks averaged": f"{averaged.sum()} of {len(tasks)}"})
     return pd.DataFrame(rows)
 
 
@@ -124,11 +134,11 @@ def requested(findings: Findings) -> Iterator[tuple[str, pd.DataFrame]]:
     makers = {
         "by-horizon": (
             "Performance by follow-up period, averaged over look-backs",
-            lambda: _averages(findings, "horizon", "Follow-up (days)"),
+            lambda: averages(findings.public.metrics, findings.splits[0], "horizon"),
         ),
         "by-lookback": (
             "Performance by assessment period, averaged over horizons",
-            lambda: _averages(findings, "lookback", "Assessment (days)"),
+            lambda: averages(findings.public.metrics, findings.splits[0], "lookback"),
         ),
         "by-outcome": (
             f"Patients by outcome at {days(findings.horizon)}",

@@ -1,12 +1,15 @@
 """Numbers and names as a reader sees them."""
 
+from collections.abc import Iterable
+
 import pandas as pd
 
 from omop_prognosis.privacy import HIDDEN
 
 METRIC_NAMES = {
-    "patients": "Patients scored",
-    "events": "Events",
+    "patients": "Patients analysed",
+    "samples": "Samples analysed",
+    "events": "Patients with the event",
     "prevalence": "Observed risk",
     "roc_auc": "ROC-AUC",
     "pr_auc": "PR-AUC",
@@ -36,12 +39,18 @@ def estimate(rows: pd.DataFrame) -> str:
     row = rows.iloc[0]
     if pd.isna(row["value"]):
         return HIDDEN if row["note"].startswith(HIDDEN) else "n/a"
-    if row["metric"] in ("patients", "events"):
+    if row["metric"] in ("patients", "samples", "events"):
         return f"{row['value']:,.0f}"
-    digits = 2 if row["metric"] in _TWO_DECIMALS else 4 if row["metric"].startswith("brier") else 3
+    digits = 2 if row["metric"] in _TWO_DECIMALS else 4 if row["metric"].startswith(("brier", "net_benefit")) else 3
     value, low, high = (f"{row[part]:z.{digits}f}" for part in ("value", "low", "high"))
     return value if pd.isna(row["low"]) else f"{value} ({low} to {high})"
 
 
 def days(count: float) -> str:
     return f"{count:,g} day{'' if count == 1 else 's'}"
+
+
+def listed(names: Iterable[str]) -> str:
+    """As `a, b and c`."""
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last

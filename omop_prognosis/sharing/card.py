@@ -1,6 +1,7 @@
 """The model card, from the templates in `hub_cards/`."""
 
 import re
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -8,10 +9,11 @@ import jinja2
 import pandas as pd
 
 from omop_prognosis.evaluation.assess import UNSEEN
-from omop_prognosis.report.words import estimate
-from omop_prognosis.sharing.bundle import CARD, Bundle
+from omop_prognosis.report.words import METRIC_NAMES, estimate
+from omop_prognosis.sharing.bundle import Bundle
+from omop_prognosis.sharing.manifest import CARD
 
-_SHOWN = ("patients", "events", "roc_auc", "pr_auc", "brier", "calibration_slope", "observed_expected")
+_SHOWN = ("patients", "samples", "events", "roc_auc", "pr_auc", "brier", "calibration_slope", "observed_expected")
 
 
 def as_markdown_text(value: Any) -> str:
@@ -20,13 +22,16 @@ def as_markdown_text(value: Any) -> str:
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def write_card(bundle: Bundle, attrition: pd.DataFrame, metrics: pd.DataFrame | None = None) -> None:
+def write_card(
+    bundle: Bundle, attrition: pd.DataFrame, metrics: pd.DataFrame | None = None, cautions: Sequence[str] = ()
+) -> None:
     """`attrition` and `metrics` are the published tables, with small counts hidden."""
-    rows = []
+    rows, shown = [], []
     if metrics is not None:
+        shown = [metric for metric in _SHOWN if (metrics["metric"] == metric).any()]
         own = metrics[(metrics["model"] == bundle.name) & (metrics["lookback"] == bundle.manifest.lookback)]
         for (split, horizon), found in own[own["split"].isin(UNSEEN)].groupby(["split", "horizon"], sort=False):
-            rows.append([split, f"{horizon:g}", *(estimate(found[found["metric"] == metric]) for metric in _SHOWN)])
+            rows.append([split, f"{horizon:g}", *(estimate(found[found["metric"] == metric]) for metric in shown)])
     templates = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: files("hub_cards").joinpath(name).read_text(encoding="utf-8")),
         finalize=as_markdown_text,
@@ -34,6 +39,7 @@ def write_card(bundle: Bundle, attrition: pd.DataFrame, metrics: pd.DataFrame | 
         trim_blocks=True,
         keep_trailing_newline=True,
     )
+    gives_risk = dict(zip((f"{day:g}" for day in bundle.horizons), bundle.is_probability, strict=True))
     is_model = bundle.manifest.kind == "model"
     card = templates.get_template(f"{bundle.manifest.kind}.md").render(
         manifest=bundle.manifest,
@@ -41,8 +47,10 @@ def write_card(bundle: Bundle, attrition: pd.DataFrame, metrics: pd.DataFrame | 
         looks_ahead=bundle.study.cohort.looks_ahead,
         attrition=attrition.to_numpy(),
         metrics=rows,
-        horizons=", ".join(f"{day:g}" for day in bundle.horizons),
-        only_ranks=[f"{day:g}" for day, gives in zip(bundle.horizons, bundle.is_probability, strict=True) if not gives],
-        notes=bundle.fitted.notes if is_model else (),
+        columns=[METRIC_NAMES[metric] for metric in shown],
+        with_risks=[day for day, gives in gives_risk.items() if gives],
+        only_ranks=[day for day, gives in gives_risk.items() if not gives],
+        is_calibrated=any(bundle.manifest.calibration.get(bundle.method, ())),
+        notes=[*cautions, *(bundle.fitted.notes if is_model else ())],
     )
     (bundle.folders.public / CARD).write_text(card, encoding="utf-8")

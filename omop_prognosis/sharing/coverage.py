@@ -1,14 +1,16 @@
 """Compares another hospital's patients with a model's training patients, before any risk is trusted."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from omop_prognosis.cdm.labs import LABS
 from omop_prognosis.errors import UserError
+from omop_prognosis.histogram import significant
 from omop_prognosis.privacy import is_small
 from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.timeline.census import Census
@@ -20,6 +22,8 @@ _COMMON = 0.1  # the share of training patients from which a code's absence matt
 _LEAST_COVERAGE = 0.5
 _FEWEST_TO_JUDGE = 50
 _SHARES = np.array([0.1, 0.5, 0.9])
+_NEAR = 1.3  # the factor within which two ratios count as the same
+_BEYOND_ILLNESS = 50  # no case mix moves a median this far
 
 
 def _unknown_share(census: Census, inputs: Iterable[str] | None) -> float:
@@ -27,8 +31,13 @@ def _unknown_share(census: Census, inputs: Iterable[str] | None) -> float:
     return round(1 - sum(census.events[name] for name in inputs) / total, 2) if inputs is not None and total else 0.0
 
 
-def _three_figures(values: Iterable[float]) -> list[float]:
-    return [float(f"{value:.3g}") for value in values]
+def _centiles(census: Census, name: str) -> list[float] | None:
+    """The 10th, 50th and 90th, if there are twenty people. Below a hundred, the outer two are those of the tenth person."""
+    if not census.is_numeric(name) or np.isnan(median := (histogram := census.histograms[name]).median()):
+        return None
+    tail = max(_SHARES[0], 10 / histogram.people)
+    low, high = (histogram.shareable_quantiles(np.array([share]))[0] for share in (tail, 1 - tail))
+    return significant(np.array([low, median, high]), 3).tolist()
 
 
 def reference_of(census: Census, inputs: frozenset[str] | None) -> dict[str, Any]:
@@ -38,23 +47,36 @@ def reference_of(census: Census, inputs: frozenset[str] | None) -> dict[str, Any
         if inputs is None or name in inputs:
             nearly_all = is_small(census.people - census.patients[name])
             codes[name] = {"share": 1.0 if nearly_all else round(census.patients[name] / census.people, 1)}
-            if census.is_numeric(name):
-                codes[name]["centiles"] = _three_figures(census.quantiles(name, _SHARES))
+            if centiles := _centiles(census, name):
+                codes[name]["centiles"] = centiles
     return {"unknown_share": _unknown_share(census, inputs), "codes": codes}
+
+
+def _in_another_unit(name: str, trained: Sequence[float], here: Sequence[float]) -> bool:
+    """A wrong unit multiplies every centile by one conversion factor. Sicker patients move them by no such rule."""
+    if min(trained[1], here[1]) <= 0:
+        return False
+    lab = LABS.get(name.removeprefix("LAB:"))
+    factors = np.abs(np.log([10, *(factor for factor in (lab.factors if lab else {}).values() if factor != 1)]))
+    ratios = np.abs([np.log(new / old) for new, old in zip(here, trained, strict=True) if min(new, old) > 0])
+    alike = (np.abs(ratios[:, None] - factors) < np.log(_NEAR)).all(axis=0).any()
+    return bool(alike or abs(np.log(here[1] / trained[1])) > np.log(_BEYOND_ILLNESS))
 
 
 @dataclass(frozen=True)
 class Coverage:
     model: str
-    share: float  # of the model's common inputs, weighted by how common, that are here on the same scale
+    share: float  # of the model's common inputs, weighted by how common, that are here in the same unit
     findings: pd.DataFrame  # model, finding, input, detail
+    faults: list[str]  # the inputs that are missing, or in another unit
+    is_enough: bool
 
     @classmethod
     def of(cls, bundle: Bundle, timelines: Timelines) -> "Coverage":
         timelines = timelines.within(bundle.manifest.lookback)
         census, fitted = timelines.census, bundle.fitted
         codes: Mapping[str, dict[str, Any]] = bundle.manifest.reference["codes"]
-        judged, lost = census.people >= _FEWEST_TO_JUDGE, 0.0
+        judged, lost, required = census.people >= _FEWEST_TO_JUDGE, {}, fitted.required
         unknown = (
             f"{_unknown_share(census, fitted.inputs):.0%} here, {bundle.manifest.reference['unknown_share']:.0%} in "
             "training"
@@ -62,25 +84,38 @@ class Coverage:
         rows = [("unknown-token share", "", f"records whose code the model does not read: {unknown}")]
         for name, facts in codes.items():
             has = census.measured[name] if "centiles" in facts else census.patients[name]
-            if judged and has < 0.05 * facts["share"] * census.people:
-                rows.append(
-                    ("missing", name, f"about {facts['share']:.0%} of training patients had it; here, few or none")
-                )
-                lost += facts["share"]
-            elif "centiles" in facts and census.is_numeric(name):
+            if judged and not required and has < 0.05 * facts["share"] * census.people:
+                detail = f"about {facts['share']:.0%} of training patients had it; here, few or none"
+                rows.append(("missing", name, detail))
+                lost[name] = facts["share"]
+            elif "centiles" in facts and (here := _centiles(census, name)):
                 low, middle, high = facts["centiles"]
-                here = _three_figures(census.quantiles(name, _SHARES))[1]
-                if not low <= here <= high and not (middle and 2 / 3 < here / middle < 3 / 2):
-                    rows.append(("shifted", name, f"median {here:g} here, {middle:g} in training: check its unit"))
-                    lost += facts["share"]
+                if not low <= here[1] <= high and not (middle and 2 / 3 < here[1] / middle < 3 / 2):
+                    cause = "other patients, it seems, and not another unit"
+                    if _in_another_unit(name, facts["centiles"], here):
+                        cause, lost[name] = "it looks like another unit", facts["share"]
+                    rows.append(("shifted", name, f"median {here[1]:g} here, {middle:g} in training: {cause}"))
         rows += [("missing", name, "no patient here has it") for name in (fitted.missing(timelines) if judged else ())]
         for name in sorted(fitted.inputs or ()):
             concept = name.partition(":")[2].partition("/")[0]
             if concept.isdigit() and int(concept) > _FIRST_LOCAL_ID:
                 rows.append(("site-local id", name, "it may mean something else at this hospital"))
         total = sum(facts["share"] for facts in codes.values())
+        share = 1 - sum(lost.values()) / total if total else 1.0
+        absent = [" or ".join(names) for names in required if judged and not any(map(census.measured.get, names))]
+        rows += [("missing", names, "the model scores nobody without it") for names in absent]
+        if required:  # an equation has few inputs, and can spare none
+            share = 1 - min(len(absent) + len(lost), len(required)) / len(required)
         findings = pd.DataFrame([(bundle.name, *row) for row in rows], columns=["model", "finding", "input", "detail"])
-        return cls(bundle.name, 1 - lost / total if total else 1.0, findings)
+        return cls(bundle.name, share, findings, [*absent, *lost], share >= (1 if required else _LEAST_COVERAGE))
+
+    @property
+    def refusal(self) -> str:
+        """Why a model whose coverage is not enough gives no risks."""
+        return (
+            f"This CDM covers only {self.share:.0%} of the common inputs of {self.model}, so it gives no risks. "
+            f"Missing or in another unit: {', '.join(self.faults[:5])}. Map local codes and units in the site file."
+        )
 
     def announce(self) -> None:
         log.info(f"{self.model}: this CDM covers {self.share:.0%} of its common inputs.")
@@ -92,11 +127,15 @@ class Coverage:
                 f"  {finding}: {'; '.join(listed)}{more}",
             )
 
-    def require(self) -> None:
-        if self.share < _LEAST_COVERAGE:
-            worst = self.findings["input"][self.findings["finding"].isin(["missing", "shifted"])].head(5)
-            raise UserError(
-                f"This CDM covers only {self.share:.0%} of the common inputs of {self.model}, so its risks would "
-                f"mean nothing. Missing or on another scale: {', '.join(worst)}. Map local codes and units in the "
-                "site file."
-            )
+
+def coverage_of(bundles: Sequence[Bundle], timelines: Timelines) -> list[Coverage]:
+    """Each model's coverage, announced. One model's lack stops no other, so only the lack of all is an error."""
+    coverages = [Coverage.of(bundle, timelines) for bundle in bundles]
+    for coverage in coverages:
+        coverage.announce()
+    refusals = [coverage.refusal for coverage in coverages if not coverage.is_enough]
+    if len(refusals) == len(coverages):
+        raise UserError(" ".join(refusals))
+    for refusal in refusals:
+        log.warning(refusal)
+    return coverages

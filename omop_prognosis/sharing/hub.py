@@ -1,5 +1,6 @@
 """Finds a model on disk or on the user's hub, and pushes one there. Nothing else in the package uses the network."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,25 +10,39 @@ from typing import Any
 from omop_prognosis.errors import UserError
 from omop_prognosis.extending.registry import Registry
 from omop_prognosis.folder import read_marker
-from omop_prognosis.sharing.bundle import CARD, MANIFEST, SHAREABLE, Bundle
+from omop_prognosis.sharing.bundle import Bundle
+from omop_prognosis.sharing.manifest import CARD, MANIFEST, SHAREABLE, STUDY, warn_of_versions
+from omop_prognosis.study import without_local_paths
 
-_REPO = r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*"
+log = logging.getLogger(__name__)
+_REPO = r"([A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*)(?:@(\S+))?"
 
 
 def load_model(model: str | Path, registry: Registry | None = None) -> Bundle:
-    """A model folder, or a hub id such as `my-hospital/ckd`."""
-    path = Path(model)
+    """A model folder, or a hub id such as `my-hospital/ckd`, with `@` and a branch, tag or commit if need be."""
+    path, revision = Path(model), None
     if not path.exists():
         # A mistyped path below a folder that exists must not turn into a request to the hub.
-        if isinstance(model, Path) or not re.fullmatch(_REPO, model) or path.parent.exists():
+        if isinstance(model, Path) or not (named := re.fullmatch(_REPO, model)) or path.parent.exists():
             raise UserError(
                 f"There is no model folder {model}. Give a run's models/NAME folder, or a hub id as OWNER/NAME."
             )
-        from huggingface_hub import snapshot_download
+        path = _download(*named.groups())
+        revision = f"{named[1]}@{path.name}"
+    bundle = Bundle.open(path, registry)
+    bundle.revision = revision
+    warn_of_versions(bundle.manifest)
+    return bundle
 
-        with _reporting(model):
-            path = Path(snapshot_download(model, allow_patterns=[f"*{ending}" for ending in SHAREABLE]))
-    return Bundle.open(path, registry)
+
+def _download(repo: str, revision: str | None) -> Path:
+    """The folder of one commit, which is named after it."""
+    from huggingface_hub import HfApi, is_offline_mode, snapshot_download
+
+    with _reporting(repo):
+        # Asked first, because on any HTTP error the download would serve an earlier push from the cache.
+        commit = revision if is_offline_mode() else HfApi().model_info(repo, revision=revision).sha
+        return Path(snapshot_download(repo, revision=commit, allow_patterns=[f"*{ending}" for ending in SHAREABLE]))
 
 
 def load_models(model: str | Path, registry: Registry | None = None) -> list[Bundle]:
@@ -39,7 +54,7 @@ def load_models(model: str | Path, registry: Registry | None = None) -> list[Bun
     folders = sorted(manifest.parent for manifest in path.glob(f"models/*/{MANIFEST}"))
     if not marker["finished"] or not folders:
         raise UserError(f"{path} holds no finished models. Let `run` finish there first.")
-    return [Bundle.open(folder, registry) for folder in folders]
+    return [load_model(folder, registry) for folder in folders]
 
 
 def push(model: str | Path, repo: str, public: bool = False, dry_run: bool = False) -> list[str]:
@@ -51,6 +66,13 @@ def push(model: str | Path, repo: str, public: bool = False, dry_run: bool = Fal
             f"The model {bundle.name} cannot be pushed: its fitted state holds training patients' rows, as a "
             'k-NN imputer does. Train it with imputation = "median", or push a model that needs no imputation.'
         )
+    if bundle.manifest.holds_exact_values:
+        concern = (
+            f"{bundle.name} was trained by release 0.1, whose tokenizers and trees hold some patients' exact values."
+        )
+        if public:
+            raise UserError(f"{concern} Train it again before you make it public.")
+        log.warning(f"{concern} Train it again before it leaves your hospital.")
     files = sorted({*bundle.manifest.files, MANIFEST, CARD})
     for name in files:
         if not name.endswith(SHAREABLE) or "patients" in Path(name).parts or not (folder / name).is_file():
@@ -71,11 +93,16 @@ def push(model: str | Path, repo: str, public: bool = False, dry_run: bool = Fal
         there = {sibling.rfilename for sibling in info.siblings or ()}
         stale = sorted(name for name in there - set(files) if name.endswith(SHAREABLE)) if MANIFEST in there else []
         changes: list[Any] = [
-            *(CommitOperationAdd(name, folder / name) for name in files),
+            *(CommitOperationAdd(name, _to_upload(folder / name)) for name in files),
             *map(CommitOperationDelete, stale),
         ]
         api.create_commit(repo, changes, commit_message=f"Add {bundle.name} for {bundle.study.design.name}")
     return files
+
+
+def _to_upload(path: Path) -> Path | bytes:
+    """A study of bundle format 1 may name its encoder's folder."""
+    return without_local_paths(path.read_text(encoding="utf-8")).encode() if path.name == STUDY else path
 
 
 @contextmanager
@@ -89,7 +116,7 @@ def _reporting(repo: str) -> Iterator[None]:
         if status in (401, 403):
             remedy = "The hub refused the token. Set HF_TOKEN to one with access, or run `hf auth login`."
         elif status == 404:
-            remedy = "It is not a folder, and the hub has no such repo for your token."
+            remedy = "It is not a folder, and the hub has no such repo or revision for your token."
         elif isinstance(error, ValueError) and status is None:
             remedy = f"{error}"
         else:

@@ -10,13 +10,13 @@ import pandas as pd
 from omop_prognosis.errors import UserError
 from omop_prognosis.folder import atomically
 from omop_prognosis.report import figures
-from omop_prognosis.report.attribution import by_removal, readable
+from omop_prognosis.report.attribution import by_removal, group_names
 from omop_prognosis.report.page import embedded, render
 from omop_prognosis.report.patient import patient_figure
 from omop_prognosis.report.words import days
 from omop_prognosis.sharing.hub import load_model
-from omop_prognosis.steps.predict import cdm_for_scoring, eligible, end_of, withheld
 from omop_prognosis.steps.prepare import SiteFile, Source
+from omop_prognosis.steps.scoring import cdm_for_scoring, eligible, end_of, input_ages, risks_as_of, withheld
 from omop_prognosis.study import whole
 from omop_prognosis.timeline.store import gather
 from omop_prognosis.timeline.timelines import Timelines
@@ -28,13 +28,13 @@ _SHOWN = 10
 @dataclass(frozen=True)
 class PatientExplanation:
     risks: pd.Series  # by horizon
-    drivers: pd.Series  # by code name, how far its records raise the risk at the longest horizon
+    drivers: pd.Series  # by code name, how far it and the codes like it raise the risk at the longest horizon
 
 
 def explain(
     model: Source, cdm: Source, person: int, out: Source, site: SiteFile = None, as_of: date | str | None = None
 ) -> PatientExplanation:
-    """At the person's latest cutoff."""
+    """Draw one person's timeline, the risks that `predict` gives them at their latest cutoff, and what drove those."""
     path, now = Path(out), end_of(as_of)
     kind = path.suffix.lower().removeprefix(".")
     if kind not in _KINDS:
@@ -47,27 +47,31 @@ def explain(
             raise UserError(f"That person has no risk to explain: {reason}.")
         samples = samples.tail(1)
         timelines = Timelines.of(gather(view, [samples], scratch), samples, bundle.manifest.lookback)
-        risks, barred = bundle.risks(timelines)[0], withheld(bundle, samples, now)
+        samples = samples.assign(input_age_days=np.nan if now is None else input_ages(timelines, now))
+        risks, barred = risks_as_of(bundle, timelines, now)[0], withheld(bundle, samples, now)
         risks[np.any(list(barred.values()), axis=0)[0]] = np.nan
         if np.isnan(risks).all():
             reason = next(
-                (reason for reason, cells in barred.items() if cells.all()), "the model lacks an input that it needs"
+                (reason for reason, cells in barred.items() if cells[0, -1]), "the model lacks an input that it needs"
             )
             raise UserError(f"That person has no risk to explain: {reason}.")
         last = int(np.flatnonzero(~np.isnan(risks))[-1])
-        drivers = by_removal(bundle, timelines, column=last).table.set_index("feature")["weight"]
-        drivers = drivers[drivers != 0].sort_values(key=abs, ascending=False)
-        names = readable(drivers.index[:_SHOWN], view)
+        table = by_removal(bundle, timelines, risk_of=lambda some: risks_as_of(bundle, some, now)[:, last]).table
+        table = table[table["weight"] != 0].sort_values("weight", key=abs, ascending=False)
+        drivers, names = table.set_index("feature")["weight"], group_names(table[:_SHOWN], view)
         timeline = next(timelines.map(lambda timeline: timeline))
     made = pd.Timestamp(samples["cutoff_time"].iloc[0], unit="s")
     title = f"Age {int(timeline.age()[0])}; {bundle.name}, from records up to {made:%Y-%m-%d %H:%M}"
+    if bundle.revision:
+        title += f"\n{bundle.revision}"
+    since = "" if now is None else f", given no ending by {as_of}"
     with figures.style():
         figure = patient_figure(
-            timeline, drivers[:_SHOWN], names, bundle.horizons[: last + 1], risks[: last + 1], title
+            timeline, drivers[:_SHOWN], names, bundle.horizons[: last + 1], risks[: last + 1], title, since
         )
         content = figures.rendered(figure, "svg" if kind == "html" else kind)
     if kind == "html":
-        headline = f"The risk within {days(bundle.horizons[last])} is {risks[last]:.1%}."
+        headline = f"The risk within {days(bundle.horizons[last])} of the index{since}{',' * bool(since)} is {risks[last]:.1%}."
         description = bundle.study.design.description
         content = render(
             "patient.html", person=person, description=description, headline=headline, picture=embedded(content)

@@ -15,8 +15,11 @@ from omop_prognosis.errors import UserError
 from omop_prognosis.evaluation.assess import Scores
 from omop_prognosis.extending.interfaces import Folders, Task
 from omop_prognosis.labelling import splits
-from omop_prognosis.sharing.bundle import MANIFEST, Bundle
+from omop_prognosis.sharing.bundle import Bundle
+from omop_prognosis.sharing.calibrating import calibrate, horizons_with_too_few_events
 from omop_prognosis.sharing.coverage import reference_of
+from omop_prognosis.sharing.manifest import MANIFEST
+from omop_prognosis.sharing.overlap import Development
 from omop_prognosis.steps.prepare import Prepared
 from omop_prognosis.study import Study, whole
 
@@ -52,7 +55,6 @@ def make_task(prepared: Prepared, fold: splits.Fold, lookback: float, shared: Pa
         members=members,
         scratch=scratch,
         shared=shared,
-        untouchable=prepared.labels["person_id"][~fold.development].unique(),
     )
 
 
@@ -95,6 +97,17 @@ def fit_all(prepared: Prepared, work: Path) -> list[Result]:
         task = make_task(prepared, folds[-1], max(design.lookbacks), work / "forecast", {})
         if warning := study.model(name).forecast(task, len(folds) * len(design.lookbacks)):
             log.warning(f"{name} {warning.replace('{name}', name)}.")
+    people, too_few = labels["person_id"].to_numpy(), set()
+    for fold in folds:  # the same in every fold, so that a horizon's metrics are of all test patients
+        too_few |= horizons_with_too_few_events(
+            design.horizons, prepared.outcomes.take(fold.development), people[fold.development]
+        )
+    if too_few:
+        log.warning(
+            f"Too few development patients have the event by day {', '.join(f'{day:g}' for day in sorted(too_few))}. "
+            "Fitted models will rank patients there, and give no risk."
+        )
+    sites = splits.development_sites(design, labels) if design.split.use == "site" else None
     results: dict[tuple[str, float], Result] = {}
     for number, fold in enumerate(folds):
         for lookback in design.lookbacks:
@@ -104,14 +117,16 @@ def fit_all(prepared: Prepared, work: Path) -> list[Result]:
                     prepared, fold, lookback, work / str(number) / name, {key: done[key] for key in members}
                 )
                 title = design.title(name, lookback) + (f", {fold.name}" if len(folds) > 1 else "")
-                bundle, held_out = done[name] = _fit_or_resume(task, name, title)
+                bundle, held_out = done[name] = _fit_or_resume(task, name, title, too_few, sites)
                 scores = results[name, lookback].scores if number else empty_scores(bundle, len(labels))
                 fill_scores(scores, fold.scored, bundle, bundle.outputs(prepared.timelines.take(fold.scored)))
                 results[name, lookback] = Result(bundle, scores, held_out)
     return [results[name, lookback] for lookback in design.lookbacks for name in design.models]
 
 
-def _fit_or_resume(task: Task, name: str, title: str) -> tuple[Bundle, np.ndarray]:
+def _fit_or_resume(
+    task: Task, name: str, title: str, too_few_events: set[float], sites: list[int] | None
+) -> tuple[Bundle, np.ndarray]:
     study, saved = task.study, task.scratch / "held_out.npy"
     folders = Folders(task.scratch / "public", task.scratch / "private", study.registry)
     if (folders.public / MANIFEST).exists():
@@ -124,12 +139,17 @@ def _fit_or_resume(task: Task, name: str, title: str) -> tuple[Bundle, np.ndarra
         folders.public.mkdir()
         held_out = np.asarray(study.model(name).fit(task, folders), float)
         np.save(saved, held_out)
-        bundle = Bundle.create(folders, study, name, kind="model", lookback=task.timelines.lookback)
-        training = task.timelines.take(~task.validation)
-        bundle.manifest = bundle.manifest.model_copy(
-            update={"reference": reference_of(training.census, bundle.fitted.inputs)}
+        members = dict.fromkeys(key for member, _ in task.members.values() for key in member.study.design.models)
+        bundle = Bundle.create(folders, study, name, list(members), kind="model", lookback=task.timelines.lookback)
+        samples, training = task.timelines.samples, task.timelines.take(~task.validation)
+        learns = bundle.manifest.has_weights or bundle.model.recalibrated
+        bundle.update(
+            reference=reference_of(training.census, bundle.fitted.inputs),
+            development=[Development.of(samples, sites)] if learns else [],
         )
-        bundle.calibrate(held_out, task.labels, task.timelines.samples["person_id"].to_numpy())
+        is_sample = np.array_equal(~np.isnan(held_out[:, -1]), task.validation)
+        calibrate(bundle, held_out, task.labels, samples["person_id"].to_numpy(), too_few_events, is_sample)
+        bundle.save()
         log.info(f"  done in {time.monotonic() - began:.0f} s.")
     bundle = Bundle.open(folders.public, study.registry, folders.private)
     return bundle, bundle.calibrated(np.load(saved))

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xxhash
 
@@ -22,7 +23,8 @@ from omop_prognosis.folder import RunFolder, atomically, run_folder
 from omop_prognosis.labelling import splits
 from omop_prognosis.labelling.labels import Selection, label
 from omop_prognosis.privacy import shown_flow, shown_roughly, write_csv
-from omop_prognosis.study import Study
+from omop_prognosis.sharing.calibrating import FEWEST_EVENTS
+from omop_prognosis.study import Study, without_local_paths
 from omop_prognosis.timeline.store import gather
 from omop_prognosis.timeline.timelines import Timelines
 
@@ -30,7 +32,6 @@ log = logging.getLogger(__name__)
 Source = str | Path
 SiteFile = Site | str | Path | None
 LABEL_COLUMNS = ["person_id", "index_time", "cutoff_time", "days", "status", "split"]
-FEWEST_EVENTS = 10
 
 
 @contextmanager
@@ -44,7 +45,7 @@ def workspace(
 
 
 def with_timestamps(table: pd.DataFrame) -> pd.DataFrame:
-    times = [name for name in ("index_time", "cutoff_time") if name in table]
+    times = [name for name in ("index_time", "cutoff_time", "window_end") if name in table]
     return table.assign(**{name: table[name].to_numpy("datetime64[s]").astype("datetime64[us]") for name in times})
 
 
@@ -80,6 +81,8 @@ class Prepared:
     labels: pd.DataFrame  # in order of person and cutoff, like every `Timelines`
     timelines: Timelines = None  # type: ignore[assignment]  # set by `gather`
     population: Timelines | None = None
+    cautions: list[str] = field(default_factory=list)  # for the top of the report, and the cards
+    is_development_database: bool = False  # in a validation
 
     @classmethod
     def of(cls, study: Study, cdm: Cdm, external: bool = False) -> "Prepared":
@@ -119,7 +122,7 @@ class Prepared:
         others = ~in_cohort & people["person_id"].isin(self.selection.population)
         others &= design.split.use != "time"  # who stays outside the cohort is only known after the split date
         if (self.labels["split"] == "external").any():
-            others &= people["care_site_id"].isin(splits.development_sites(design, self.labels))
+            others &= splits.at_sites(people, splits.development_sites(design, self.labels))
         development = self.labels["person_id"][splits.final_fold(design, self.labels).development]
         people = people[others | people["person_id"].isin(development)]
         return people[splits.drawn_for_training(design, people, None)]
@@ -137,9 +140,15 @@ class Prepared:
 
     def _drop_sparse_patients(self, most: float) -> None:
         sparse = (self.features().isna().mean(axis=1) > most).to_numpy()
-        self.selection.leave_out(f"over {most:.0%} of features missing", pd.Series(sparse, self.selection.kept.index))
+        self.leave_out(f"over {most:.0%} of features missing", sparse)
+
+    def leave_out(self, reason: str, samples: np.ndarray) -> None:
+        """Drop the labelled samples at a mask, as a step of the flow chart."""
+        self.selection.leave_out(reason, pd.Series(samples, self.selection.kept.index))
         self.selection.require_someone()
-        self.labels, self.timelines = self.labels[~sparse].reset_index(drop=True), self.timelines.take(~sparse)
+        self.labels = self.labels[~samples].reset_index(drop=True)
+        if self.timelines is not None:
+            self.timelines = self.timelines.take(~samples)
 
     def require_enough(self, fold: splits.Fold) -> None:
         """Refuse what cannot be learnt, with the counts."""
@@ -153,24 +162,28 @@ class Prepared:
                     f"{len(labels)} in development, and the longest follow-up is {labels.days.max():g} days. Shorten "
                     "`horizons`."
                 )
-        case = labels.case(longest)
-        cases, controls = int(case.sum()), int((labels.known(longest) & ~case).sum())
+        cases, controls = labels.people_by_outcome(longest, self.labels["person_id"].to_numpy()[fold.development])
         validating = int((outcomes.known(longest) & fold.validation).sum())
         if min(cases, controls) < FEWEST_EVENTS or not validating:
             raise UserError(
                 f"{where} has {len(labels)} samples: {cases} with the event by day {longest:g}, {controls} without "
-                f"it, and {validating} for validation. Training needs {FEWEST_EVENTS} with and without. Use more "
+                f"it, and {validating} for validation. Training needs {FEWEST_EVENTS} people with and without. Use more "
                 "patients or a longer horizon."
             )
 
-    def attrition(self) -> pd.DataFrame:
-        names, remaining = zip(*self.selection.steps, strict=True)
+    def attrition(self, analysed: bool = False) -> pd.DataFrame:
+        """The flow chart. If `analysed`, it goes on to those whom the study drops as censored by its longest horizon."""
+        steps, horizon = list(self.selection.steps), self.study.design.horizons[-1]
+        if analysed and self.study.design.censored == "drop":
+            people = self.labels["person_id"][self.outcomes.known(horizon)].nunique()
+            steps.append((f"Left out: censored by day {horizon:g} (at that horizon)", people))
+        names, remaining = zip(*steps, strict=True)
         rows = [(name, *counts) for name, counts in zip(names, shown_flow(remaining), strict=True)]
         return pd.DataFrame(rows, columns=["step", "removed", "remaining"])
 
-    def write(self, folder: RunFolder, models: Iterable[str] = ()) -> None:
-        (folder.path / "study.toml").write_text(self.study.to_toml(models), encoding="utf-8")
-        write_csv(self.attrition(), folder.path / "attrition.csv")
+    def write(self, folder: RunFolder, models: Iterable[str] = (), analysed: bool = False) -> None:
+        (folder.path / "study.toml").write_text(without_local_paths(self.study.to_toml(models)), encoding="utf-8")
+        write_csv(self.attrition(analysed), folder.path / "attrition.csv")
         write_patients(self.labels[LABEL_COLUMNS], folder.patients / "labels.parquet")
 
 

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from omop_prognosis.cdm import audit
 from omop_prognosis.evaluation.assess import UNSEEN, Scores, assess
-from omop_prognosis.evaluation.disclosure import METRIC_COLUMNS, publishable
+from omop_prognosis.evaluation.disclosure import METRIC_COLUMNS, THRESHOLD_COLUMNS, publishable
 from omop_prognosis.folder import RunFolder
 from omop_prognosis.privacy import write_csv
 from omop_prognosis.report.attribution import importance, readable
-from omop_prognosis.report.findings import Findings
+from omop_prognosis.report.findings import Choice, Findings
 from omop_prognosis.report.page import write_report
 from omop_prognosis.report.people import subgroups_of
+from omop_prognosis.report.tables import averages
 from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.sharing.card import write_card
 from omop_prognosis.steps.fitting import long_form
@@ -31,11 +33,11 @@ def publish(
     folder: RunFolder,
     bundles: Sequence[Bundle],
     scores: Sequence[Scores],
-    best: int | None,
+    choice: Choice,
     coverage: pd.DataFrame | None = None,
     with_cards: bool = True,
 ) -> None:
-    """`best` is the position of the model that was chosen without test patients."""
+    """`coverage` is given when the models were developed beforehand, and are being validated."""
     design, labels = prepared.study.design, prepared.labels
     samples = labels[["person_id", "cutoff_time", "split"]]
     predictions = pd.concat([long_form(samples, one, design.horizons) for one in scores])
@@ -46,6 +48,7 @@ def publish(
     exact = assess(design, labels, subgroups, scores)
     public = publishable(exact)
     write_csv(exact.metrics[METRIC_COLUMNS], folder.patients / "metrics.csv")
+    write_csv(exact.thresholds.reindex(columns=THRESHOLD_COLUMNS), folder.patients / "thresholds.csv")
     for name, table in vars(public).items():
         write_csv(table, folder.path / f"{name}.csv")
 
@@ -60,18 +63,24 @@ def publish(
         labels=labels,
         subgroups=subgroups,
         features=_named_features(prepared) if "by-outcome" in design.tables else None,
-        attrition=prepared.attrition(),
+        attrition=prepared.attrition(analysed=True),
         rows=write_row_counts(prepared.cdm, folder),
         notes=prepared.cdm.tables.notes,
         coverage=coverage,
         bundles=bundles,
         scores=scores,
-        best=best,
+        choice=choice,
         public=public,
-        exact_metrics=exact.metrics,
+        cautions=prepared.cautions,
+        empty_sets=audit.empty_sets(prepared.cdm, prepared.selection.outcome_sets),
+        is_development_database=prepared.is_development_database,
         importance=[found for bundle in longest for found in importance(bundle, explained, prepared.cdm)],
     )
     write_report(findings, folder)
+    for number, name in enumerate(design.tables if findings.splits else (), 1):
+        if name in ("by-horizon", "by-lookback"):
+            table = averages(exact.metrics, findings.splits[0], name.removeprefix("by-"))
+            write_csv(table, folder.file("patients", "tables", f"table{number}.csv"))
     for bundle in bundles if with_cards else ():
-        write_card(bundle, prepared.attrition(), public.metrics)
+        write_card(bundle, findings.attrition, public.metrics, prepared.cautions)
     log.info(findings.summary())

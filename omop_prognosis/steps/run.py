@@ -14,8 +14,11 @@ from omop_prognosis.evaluation.estimators import Ranking
 from omop_prognosis.extending.interfaces import Folders
 from omop_prognosis.folder import RunFolder, read_marker
 from omop_prognosis.labelling import splits
-from omop_prognosis.sharing.bundle import CARD, MANIFEST, Bundle
+from omop_prognosis.report.findings import Choice
+from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.sharing.card import write_card
+from omop_prognosis.sharing.manifest import CARD, MANIFEST
+from omop_prognosis.sharing.overlap import PERSON, Development
 from omop_prognosis.steps.fitting import Result, fit_all, make_task, requirements
 from omop_prognosis.steps.prepare import (
     Prepared,
@@ -27,6 +30,7 @@ from omop_prognosis.steps.prepare import (
     write_row_counts,
 )
 from omop_prognosis.steps.publish import publish
+from omop_prognosis.steps.seen_patients import PRETRAINING_PEOPLE, set_aside_pretraining_patients
 from omop_prognosis.study import StudyLike, load_study
 from omop_prognosis.training import ranks
 
@@ -72,21 +76,25 @@ def run(study: StudyLike, cdm: Source, out: Source, site: SiteFile = None, model
     with ranks.leading() as leads:
         if not leads:
             return Run(Path(out))
+        study = study.with_implied_options(names)
+        encoders = [encoder for name in names if (encoder := study.model(name).borrowed_encoder(study.registry))]
         with workspace("run", study, cdm, out, site) as (view, folder):
             prepared = Prepared.of(study, view)
+            set_aside_pretraining_patients(prepared, encoders)
             prepared.require_enough(splits.final_fold(study.design, prepared.labels))
             prepared.gather(folder.scratch, pretraining=any(study.model(name).pretrains for name in names))
             for fold in splits.folds(study.design, prepared.labels):
                 prepared.require_enough(fold)
-            if not folder.claim(data_fingerprint(prepared, study.to_toml(names))):
+            borrowed = [encoder.fingerprint for encoder in encoders]
+            if not folder.claim(data_fingerprint(prepared, study.to_toml(names), *borrowed)):
                 log.info(f"{out} already holds this run, finished.")
                 return Run(Path(out))
-            prepared.write(folder, names)
+            prepared.write(folder, names, analysed=True)
             results = fit_all(prepared, folder.work)
             bundles = [keep_bundle(result.bundle, folder) for result in results]
-            best = _best(prepared, results)
-            folder.best = None if best is None else bundles[best].folders.public.name
-            publish(prepared, folder, bundles, [result.scores for result in results], best)
+            choice = _choose(prepared, results)
+            folder.facts = {"best": choice.best, "compared": choice.compared}
+            publish(prepared, folder, bundles, [result.scores for result in results], choice)
     return Run(Path(out))
 
 
@@ -102,7 +110,7 @@ def keep_bundle(bundle: Bundle, folder: RunFolder) -> Bundle:
     return Bundle.open(folder.path / "models" / name, bundle.study.registry)
 
 
-def _best(prepared: Prepared, results: Sequence[Result]) -> int | None:
+def _choose(prepared: Prepared, results: Sequence[Result]) -> Choice:
     """By held-out ROC-AUC at the longest horizon, among the models that score nearly all validation patients."""
     design = prepared.study.design
     fold = splits.final_fold(design, prepared.labels)
@@ -113,9 +121,10 @@ def _best(prepared: Prepared, results: Sequence[Result]) -> int | None:
     labels = prepared.outcomes.take(fold.development).take(rows)
     case, weights = labels.case(design.horizons[-1]), labels.weights(design.horizons[-1])[:, None]
     if not case.any() or not weights[~case].any():
-        return None
+        return Choice()
     aucs = [Ranking(results[rival].held_out[rows, -1], case)(weights)["roc_auc"][0] for rival in rivals]
-    return rivals[int(np.argmax(aucs))]
+    titles = [design.title(results[rival].scores.model, results[rival].scores.lookback) for rival in rivals]
+    return Choice(titles[int(np.argmax(aucs))], titles)
 
 
 def pretrain(study: StudyLike, cdm: Source, out: Source, site: SiteFile = None, model: str | None = None) -> Path:
@@ -145,11 +154,12 @@ def pretrain(study: StudyLike, cdm: Source, out: Source, site: SiteFile = None, 
                 task = make_task(prepared, fold, max(study.design.lookbacks), folder.work, {})
                 made = Folders(folder.work / "public", folder.work / "private", study.registry)
                 study.model(name).pretrain(task, made.public)
-                bundle = Bundle.create(made, study, name, kind="encoder")
+                people = task.pretraining.samples[PERSON]
+                bundle = Bundle.create(made, study, name, kind="encoder", development=[Development.of_encoder(people)])
                 bundle.save()
                 write_card(bundle, prepared.attrition())
                 shutil.copytree(made.public, folder.path, dirs_exist_ok=True)
-                write_patients(task.pretraining.samples[["person_id"]], folder.patients / "pretraining.parquet")
+                write_patients(people, folder.path / PRETRAINING_PEOPLE)
                 prepared.write(folder, [name])
                 write_row_counts(view, folder)
     return Path(out)

@@ -7,57 +7,88 @@ import numpy as np
 import pandas as pd
 
 from omop_prognosis.errors import UserError
-from omop_prognosis.folder import read_marker
-from omop_prognosis.labelling.splits import lottery
+from omop_prognosis.folder import RunFolder, read_marker
+from omop_prognosis.labelling import splits
 from omop_prognosis.privacy import write_csv
-from omop_prognosis.sharing.bundle import MANIFEST
-from omop_prognosis.sharing.coverage import Coverage
+from omop_prognosis.report.findings import Choice
+from omop_prognosis.sharing.bundle import Bundle
+from omop_prognosis.sharing.calibrating import FEWEST_EVENTS, calibrate, horizons_with_too_few_events
+from omop_prognosis.sharing.coverage import coverage_of
 from omop_prognosis.sharing.hub import load_models
+from omop_prognosis.sharing.overlap import Development
 from omop_prognosis.steps.fitting import empty_scores, fill_scores
-from omop_prognosis.steps.prepare import FEWEST_EVENTS, Prepared, SiteFile, Source, workspace
+from omop_prognosis.steps.prepare import Prepared, SiteFile, Source, workspace
 from omop_prognosis.steps.publish import publish
 from omop_prognosis.steps.run import Run, data_fingerprint, keep_bundle
+from omop_prognosis.steps.seen_patients import set_aside_development_patients
 
 log = logging.getLogger(__name__)
 
 
 def validate(model: Source, cdm: Source, out: Source, site: SiteFile = None, recalibrate: bool = False) -> Run:
-    """With `recalibrate`, half the people refit the calibration and thresholds, and the other half judge them."""
-    bundles = load_models(model)
-    study, chosen = bundles[0].study, read_marker(Path(model)).get("best")
-    best = next((at for at, bundle in enumerate(bundles) if bundle.folders.public.name == chosen), None)
+    """Run a model's own study on another CDM. Any patients that the model was developed on are left out.
+
+    With `recalibrate`, half the people refit the calibration and thresholds, and the other half judge them.
+    """
+    bundles, marker = load_models(model), read_marker(Path(model))
+    study = bundles[0].study.with_design(
+        models=tuple(dict.fromkeys(bundle.name for bundle in bundles)),
+        options={name: options for bundle in bundles for name, options in bundle.study.design.options.items()},
+    )
     with workspace("validate", study, cdm, out, site) as (view, folder):
         prepared = Prepared.of(study, view, external=True)
         prepared.gather(folder.scratch)
-        coverages = [Coverage.of(bundle, prepared.timelines) for bundle in bundles]
-        for coverage in coverages:
-            coverage.announce()
-        for coverage in coverages:
-            coverage.require()
-        people = prepared.labels["person_id"].to_numpy()
-        refitting = (lottery(people, study.design.seed, draw=3) < 0.5) & recalibrate
-        events = int(prepared.outcomes.case(study.design.horizons[-1])[refitting].sum())
-        if recalibrate and events < FEWEST_EVENTS:
-            raise UserError(
-                f"Recalibration needs {FEWEST_EVENTS} events in half the patients, and those {refitting.sum()} have "
-                f"{events}. Validate without --recalibrate."
-            )
-        prepared.labels.loc[refitting, "split"] = "validation"
-        manifests = [(bundle.folders.public / MANIFEST).read_text(encoding="utf-8") for bundle in bundles]
-        if not folder.claim(data_fingerprint(prepared, study.to_toml(), *manifests)):
+        coverages = coverage_of(bundles, prepared.timelines)
+        prepared.cautions += [coverage.refusal for coverage in coverages if not coverage.is_enough]
+        bundles = [bundle for bundle, coverage in zip(bundles, coverages, strict=True) if coverage.is_enough]
+        set_aside_development_patients(prepared, bundles)
+        if recalibrate:
+            _draw_half_for_recalibration(prepared)
+        if not folder.claim(data_fingerprint(prepared, study.to_toml(), *(bundle.fingerprint for bundle in bundles))):
             log.info(f"{out} already holds this validation, finished.")
             return Run(Path(out))
-        prepared.write(folder)
+        prepared.write(folder, analysed=True)
         findings = pd.concat([coverage.findings for coverage in coverages])
         write_csv(findings, folder.path / "coverage.csv")
-        scores = [empty_scores(bundle, len(people)) for bundle in bundles]
+        folder.facts = {"revision": bundles[0].revision}
+        scores = []
         for position, bundle in enumerate(bundles):
             outputs = bundle.outputs(prepared.timelines)
             if recalibrate:
-                bundle = bundles[position] = keep_bundle(bundle, folder)
-                bundle.calibrate(
-                    outputs[refitting], prepared.outcomes.take(refitting), people[refitting], at_another_site=True
-                )
-            fill_scores(scores[position], np.ones(len(people), bool), bundle, outputs)
-        publish(prepared, folder, bundles, scores, best, findings, with_cards=recalibrate)
+                bundle = bundles[position] = _recalibrated(bundle, outputs, prepared, folder)
+            scores.append(empty_scores(bundle, len(outputs)))
+            fill_scores(scores[-1], np.ones(len(outputs), bool), bundle, outputs)
+        choice = Choice(marker.get("best"), marker.get("compared", ()))
+        publish(prepared, folder, bundles, scores, choice, findings, with_cards=recalibrate)
     return Run(Path(out))
+
+
+def _draw_half_for_recalibration(prepared: Prepared) -> None:
+    design, labels = prepared.study.design, prepared.labels
+    half = splits.drawn_for_recalibration(design, labels)
+    people = labels["person_id"].to_numpy()[half]
+    cases, controls = prepared.outcomes.take(half).people_by_outcome(design.horizons[-1], people)
+    if min(cases, controls) < FEWEST_EVENTS:
+        raise UserError(
+            f"Recalibration needs {FEWEST_EVENTS} people with the event and {FEWEST_EVENTS} without it in half the "
+            f"patients, and that half has {cases} and {controls}. Validate without --recalibrate."
+        )
+    labels.loc[half, "split"] = "validation"
+
+
+def _recalibrated(original: Bundle, outputs: np.ndarray, prepared: Prepared, folder: RunFolder) -> Bundle:
+    """A copy in the run folder, calibrated to the `validation` half."""
+    bundle, half = keep_bundle(original, folder), (prepared.labels["split"] == "validation").to_numpy()
+    bundle.revision = original.revision
+    bundle.update(
+        recalibrated=True,
+        method=bundle.manifest.method.replace("none", "sigmoid"),
+        development=[*bundle.manifest.development, Development.of(prepared.labels[half], recalibration=True)],
+    )
+    outputs, labels, people = outputs[half], prepared.outcomes.take(half), prepared.labels["person_id"].to_numpy()[half]
+    scored = ~np.isnan(outputs).all(axis=1)
+    horizons = list(filter(bundle.model.gives_probability, bundle.horizons))
+    too_few = horizons_with_too_few_events(horizons, labels.take(scored), people[scored])
+    calibrate(bundle, outputs, labels, people, too_few)
+    bundle.save()
+    return bundle

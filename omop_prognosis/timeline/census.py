@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from omop_prognosis.cdm.schema import Domain
+from omop_prognosis.histogram import Histogram
 from omop_prognosis.privacy import SMALLEST_COUNT
-from omop_prognosis.timeline.arrays import offsets_of, starts_of_runs
+from omop_prognosis.timeline.arrays import offsets_of, sort_order, starts_of_runs
 from omop_prognosis.timeline.batch import Timeline
 
 _VALUE_BITS = 32
@@ -25,6 +26,7 @@ class Tally:
     counts: np.ndarray  # by name: patients, patients with a number, and events
     results: np.ndarray  # each distinct result: its place in `names`, packed above the bits of its value
     repeats: np.ndarray
+    holders: np.ndarray  # the people who have each result
 
     @classmethod
     def of(cls, timeline: Timeline) -> "Tally":
@@ -37,9 +39,11 @@ class Tally:
         codes = pairs >> 1 & (1 << bits) - 1
         counted = codes[starts_of_runs(pairs >> 1)], codes[pairs & 1 == 1], events.code
         counts = np.column_stack([np.bincount(codes, minlength=len(names)) for codes in counted])
-        results = np.sort((events.code.astype(np.int64) << _VALUE_BITS | events.value.view(np.uint32))[numeric])
+        results = (events.code.astype(np.int64) << _VALUE_BITS | events.value.view(np.uint32))[numeric]
+        results, sample = _by_result(results, events.sample[numeric], 31 - bits)
         firsts = np.flatnonzero(starts_of_runs(results))
-        return cls(len(timeline), names, counts, results[firsts], np.diff(firsts, append=len(results)))
+        holders = np.add.reduceat(starts_of_runs(results, sample), firsts, dtype=np.int64)
+        return cls(len(timeline), names, counts, results[firsts], np.diff(firsts, append=len(results)), holders)
 
     @classmethod
     def total(cls, parts: list["Tally"]) -> "Tally":
@@ -51,11 +55,23 @@ class Tally:
             for move, part in zip(moves, parts, strict=True)
         ]
         result, results = pd.factorize(np.concatenate(moved), sort=True)
-        repeats = np.bincount(result, np.concatenate([part.repeats for part in parts])).astype(np.int64)
-        return cls(sum(part.people for part in parts), names, counts.astype(np.int64), results, repeats)
+        repeats, holders = (
+            np.bincount(result, np.concatenate([getattr(part, name) for part in parts])).astype(np.int64)
+            for name in ("repeats", "holders")
+        )
+        return cls(sum(part.people for part in parts), names, counts.astype(np.int64), results, repeats, holders)
 
     def __len__(self) -> int:
         return len(self.names) + len(self.results)
+
+
+def _by_result(results: np.ndarray, sample: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
+    """Both in order of result and sample. `room` is the number of bits that a result leaves free."""
+    if sample.max(initial=0) >> room:
+        order = sort_order([results])
+        return results[order], sample[order]
+    packed = np.sort(results << room | sample)
+    return packed >> room, packed & (1 << room) - 1
 
 
 @dataclass(frozen=True)
@@ -64,7 +80,7 @@ class Census:
     patients: Counter[str] = field(default_factory=Counter)  # by code name
     measured: Counter[str] = field(default_factory=Counter)  # patients with a number
     events: Counter[str] = field(default_factory=Counter)
-    values: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)  # and how often each occurs
+    histograms: dict[str, Histogram] = field(default_factory=dict)  # of the codes that have numbers
 
     @classmethod
     def of(cls, tallies: Iterable[Tally]) -> "Census":
@@ -81,8 +97,10 @@ class Census:
             for counts in whole.counts.T
         ]
         code, values = whole.results >> _VALUE_BITS, whole.results.astype(np.uint32).view(np.float32)
-        edges = [*np.flatnonzero(starts_of_runs(code)), len(code)]
-        histograms = {whole.names[code[at]]: (values[at:stop], whole.repeats[at:stop]) for at, stop in pairwise(edges)}
+        edges, histograms = [*np.flatnonzero(starts_of_runs(code)), len(code)], {}
+        for at, stop in pairwise(edges):
+            name, order = whole.names[code[at]], at + np.argsort(values[at:stop])
+            histograms[name] = Histogram(values[order], whole.repeats[order], whole.holders[order], measured[name])
         return cls(whole.people, patients, measured, events, histograms)
 
     def common(self, share: float = 0.0, most: int | None = None, domains: Iterable[Domain] = Domain) -> list[str]:
@@ -99,8 +117,5 @@ class Census:
         return self.measured[name] >= SMALLEST_COUNT
 
     def quantiles(self, name: str, shares: np.ndarray) -> np.ndarray:
-        """The least values with these shares of a lab's results at or below them."""
-        values, repeats = self.values[name]
-        order = np.argsort(values)
-        reached = np.cumsum(repeats[order])
-        return values[order[np.searchsorted(reached, np.round(shares * reached[-1], 6))]]
+        """A lab's exact quantiles. For a model or tokenizer to keep, take its histogram's `shareable_quantiles`."""
+        return self.histograms[name].quantiles(shares)

@@ -1,7 +1,7 @@
 """The one place where records are cut at a cutoff."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -35,16 +35,17 @@ class Cutter:
         batch = offsets_of(stop - first + 1)[:-1] // (4 * BLOCK_ROWS)
         for part in (slice(*edges) for edges in pairwise([*np.flatnonzero(starts_of_runs(batch)), len(samples)])):
             bounds = _Bounds(origin[part], opening[part], cutoff[part])
-            hidden = samples["hidden"].iloc[part] if "hidden" in samples else None
-            sample, rows, time = self._events(block, bounds, first[part], stop[part] - first[part], hidden)
+            sample, rows, time = self._events(block, bounds, first[part], stop[part] - first[part])
             visits, link = self._visits(block, bounds, sample, block.events["visit"].take(rows))
             code, value, bound = (block.events[name].take(rows) for name in ("code", "value", "bound"))
             people = samples.iloc[part][SAMPLE_COLUMNS].reset_index(drop=True)
             events = Events(sample, time, code, value, bound, link)
+            if "hidden" in samples:
+                events = _without(events, samples["hidden"].iloc[part], block.codes["name"])
             yield Timeline(people, events, visits, codes, self.concept_sets)
 
     def _events(
-        self, block: Block, bounds: "_Bounds", first: np.ndarray, lengths: np.ndarray, hidden: pd.Series | None
+        self, block: Block, bounds: "_Bounds", first: np.ndarray, lengths: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The sample, row and time of each event that may be seen, of those from `first` on."""
         sample, rows, time = bounds.spread(block.events, first, lengths)
@@ -54,13 +55,6 @@ class Cutter:
         if self.window.lifetime:
             always = np.isin(block.codes["domain"], self.window.lifetime).take(block.events["code"].take(rows))
             unseen.append(np.flatnonzero(~always & (time <= np.repeat(bounds.opening, lengths))))
-        if hidden is not None:
-            place = {name: number for number, name in enumerate(block.codes["name"])}
-            pairs = [
-                at * len(place) + place[name] for at, names in enumerate(hidden) for name in names if name in place
-            ]
-            found = sample.astype(np.int64) * len(place) + block.events["code"].take(rows)
-            unseen.append(np.flatnonzero(np.isin(found, pairs)))
         if not any(map(len, unseen)):
             return sample, rows, time
         seen = np.ones(len(rows), bool)
@@ -100,6 +94,21 @@ class _Bounds:
         rows = ranges(first, lengths)
         time = records["moment"].take(rows) - np.repeat(self.origin, lengths)
         return np.repeat(np.arange(len(first), dtype=np.int32), lengths), rows, time
+
+
+def _without(events: Events, hidden: pd.Series, names: np.ndarray) -> Events:
+    """`hidden` maps each sample's codes to the value that replaces theirs, or to NaN to take them away."""
+    place = {name: number for number, name in enumerate(names)}
+    values = {
+        at * len(place) + place[name]: value
+        for at, own in enumerate(hidden)
+        for name, value in own.items()
+        if name in place
+    }
+    found = pd.Index(list(values), "int64").get_indexer(events.sample.astype(np.int64) * len(place) + events.code)
+    value = np.where(found < 0, events.value, np.array([*values.values(), 0], np.float32)[found])
+    altered = replace(events, value=value, bound=events.bound * (found < 0))
+    return altered.take((found < 0) | ~np.isnan(value))
 
 
 def _known(time: np.ndarray, delay: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Samples with their timelines, served in batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -60,9 +60,14 @@ class Timelines:
         """Each cutoff moved back to the last record, which is the time that ages and recencies count from."""
         return self.earlier(np.arange(len(self)), np.concatenate([np.zeros(0, np.int64), *self.map(_last_times)]))
 
-    def without(self, codes: Sequence[Sequence[str]]) -> "Timelines":
-        """The same samples, each without the events of its own list of codes."""
-        return replace(self, samples=self.samples.assign(hidden=pd.Series(list(codes), dtype=object)))
+    def without(self, codes: Sequence[Sequence[str]], typical: Mapping[str, float] | None = None) -> "Timelines":
+        """The same samples, each without the events of its own list of codes.
+
+        The events of a code in `typical` stay, and have that value in place of their own.
+        """
+        typical = typical or {}
+        hidden = [{name: typical.get(name, np.nan) for name in names} for names in codes]
+        return replace(self, samples=self.samples.assign(hidden=pd.Series(hidden, dtype=object)))
 
     def map(self, function: Callable[[Timeline], Result], window: Window = Window()) -> Iterator[Result]:
         """Call `function` on each batch. It may run in another thread or on a cluster, so it must pickle."""

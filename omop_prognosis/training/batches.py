@@ -1,6 +1,6 @@
 """Collators for `Trainer`, over the rows that `EventTokenizer` writes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,14 @@ def padded(flat: np.ndarray, present: np.ndarray) -> torch.Tensor:
     rectangle = np.zeros((*present.shape, *width), np.float32 if is_real else np.int64)
     rectangle[present] = flat.reshape(tokens, *width)
     return torch.from_numpy(rectangle)
+
+
+def longest_first(rows: np.ndarray, lengths: np.ndarray, most: int) -> Iterator[np.ndarray]:
+    """`rows` in groups of like length, each of up to `most` positions once it is padded to its first row."""
+    waiting = rows[np.argsort(-lengths[rows], kind="stable")]
+    while len(waiting):
+        group, waiting = np.split(waiting, [max(1, most // lengths[waiting[0]])])
+        yield group
 
 
 @dataclass

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from omop_prognosis.evaluation.censoring import Labels
+from omop_prognosis.privacy import to_nearest_five
 
 _TEACHER_WEIGHT = 0.5
 
@@ -40,7 +41,8 @@ class Hazards:
         )
 
     def starting_bias(self, targets: np.ndarray) -> np.ndarray:
-        totals = np.log(targets.reshape(len(targets), -1, 3).sum(axis=0) + 0.5)
+        """From rounded counts, since a short training barely moves it."""
+        totals = np.log(to_nearest_five(targets.reshape(len(targets), -1, 3).sum(axis=0)) + 0.5)
         return (totals[:, 1:] - totals[:, :1]).ravel()
 
     def log_chances(self, logits: torch.Tensor) -> torch.Tensor:
@@ -72,7 +74,8 @@ class Binary:
         return (np.column_stack([~case, case]) * labels.weights(self.horizons[0])[:, None]).astype(np.float32)
 
     def starting_bias(self, targets: np.ndarray) -> np.ndarray:
-        return np.log((targets.sum(axis=0) + 0.5) / (targets.sum() + 1))
+        totals = to_nearest_five(targets.sum(axis=0)) + 0.5
+        return np.log(totals / totals.sum())
 
     def loss(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy(logits.float(), targets)

@@ -12,25 +12,27 @@ import torch
 
 from omop_prognosis.extending.interfaces import Explanation, Fitted
 from omop_prognosis.timeline.timelines import Timelines
-from omop_prognosis.training.batches import Batch, padded
+from omop_prognosis.training.batches import Batch, longest_first, padded
+from omop_prognosis.training.devices import device_type, gpu_settings, load_network
 from omop_prognosis.training.heads import Head
 from omop_prognosis.training.tokenizer import EventTokenizer
 
 RECORD = "training.json"
-_TOKENS_AT_ONCE = 4096
+_TOKENS_AT_ONCE = 4096  # stays near a CPU's cache
+_TOKENS_AT_ONCE_ON_A_GPU = 65_536
 _SAMPLES_SORTED_TOGETHER = 8192
 
 
 class FittedSequenceModel(Fitted):
+    """It scores in 32 bits on every device. In bf16 a risk would move with the device and with the rest of its batch."""
+
     def __init__(self, folder: Path, tokenizer: EventTokenizer, classifier: Any, heads: Sequence[Head]) -> None:
         record = json.loads((folder / RECORD).read_text(encoding="utf-8"))
         self.history, self.notes = record["history"], record["notes"]
         self.tokenizer, self.heads, self.inputs = tokenizer, heads, frozenset(tokenizer.code_ids)
-        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.device = device_type()
         self.networks = {
-            head.subfolder: classifier.from_pretrained(folder / head.subfolder, use_safetensors=True)
-            .to(self.device)
-            .eval()
+            head.subfolder: load_network(classifier, folder / head.subfolder).to(self.device).eval()
             for head in heads
             if head.subfolder in record["trained"]
         }
@@ -45,14 +47,12 @@ class FittedSequenceModel(Fitted):
         if held:
             yield pa.Table.from_batches(held).combine_chunks()
 
-    def _batches(self, timelines: Timelines) -> Iterator[tuple[np.ndarray, Batch]]:
-        """Samples of like length, with their positions in `timelines`."""
+    def _batches(self, timelines: Timelines, most: int) -> Iterator[tuple[np.ndarray, Batch]]:
+        """Up to `most` tokens of samples of like length, with their positions in `timelines`."""
         done = 0
         for table in self._tables(timelines):
             lengths = table["length"].to_numpy()
-            waiting = np.argsort(-lengths, kind="stable")
-            while len(waiting):
-                rows, waiting = np.split(waiting, [max(1, _TOKENS_AT_ONCE // lengths[waiting[0]])])
+            for rows in longest_first(np.arange(len(lengths)), lengths, most):
                 present = np.arange(lengths[rows[0]]) < lengths[rows, None]
                 part = table.drop_columns("length").take(rows)
                 batch = {
@@ -64,20 +64,23 @@ class FittedSequenceModel(Fitted):
             done += len(lengths)
 
     @torch.inference_mode()
+    @gpu_settings()
     def predict(self, timelines: Timelines) -> np.ndarray:
         risks = [np.full((len(timelines), len(head.horizons)), np.nan) for head in self.heads]
-        for rows, batch in self._batches(timelines):
+        most = _TOKENS_AT_ONCE if self.device == "cpu" else _TOKENS_AT_ONCE_ON_A_GPU
+        for rows, batch in self._batches(timelines, most):
             for head, found in zip(self.heads, risks, strict=True):
                 if head.subfolder in self.networks:
-                    found[rows] = head.log_risks(self.networks[head.subfolder](**batch).logits).cpu().double().exp()
+                    found[rows] = head.log_risks(self.networks[head.subfolder](**batch).logits.cpu()).double().exp()
         return np.hstack(risks)
 
     @torch.inference_mode()
+    @gpu_settings()
     def explain(self, timelines: Timelines) -> Explanation:
         """The last layer's attention to each code, averaged over heads and over the positions that attend."""
         network, parts = self.networks[""], []
         network.set_attn_implementation("eager")
-        for rows, batch in self._batches(timelines):
+        for rows, batch in self._batches(timelines, _TOKENS_AT_ONCE):  # attention maps are large
             attention = network(**batch, output_attentions=True).attentions[-1].mean(dim=1)
             present = batch["attention_mask"][..., None]
             attention = ((attention * present).sum(dim=1) / present.sum(dim=1)).cpu().numpy()

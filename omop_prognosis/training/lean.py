@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 import torch
-from transformers import Trainer
-from transformers.trainer_pt_utils import LengthGroupedSampler
+from transformers import Trainer, TrainingArguments
+from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from omop_prognosis.training.batches import IGNORED, Batch
+from omop_prognosis.training.batches import IGNORED, Batch, longest_first
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -42,39 +42,64 @@ class Rows(torch.utils.data.Dataset):
         return {name: flat[offsets[at] : offsets[at + 1]] for name, (offsets, flat) in self._batches[batch].items()}
 
 
-class LeanTrainer(Trainer):
-    """It batches `Rows` of like length, and on a CPU works through a batch in slices that stay near the cache."""
+class OneDeviceArguments(TrainingArguments):
+    """A process uses one GPU, however many it sees. `DataParallel` would multiply the batch, and drop autocast."""
 
-    def _get_train_sampler(self, train_dataset: Any = None) -> LengthGroupedSampler:
-        return LengthGroupedSampler(self.args.train_batch_size, lengths=self.train_dataset.lengths)
+    @property
+    def n_gpu(self) -> int:
+        return min(super().n_gpu, 1)
+
+
+class _LengthGroupedLoader(torch.utils.data.DataLoader):
+    """Batches of like length, in an order that only the seed and the epoch decide, so that all ranks agree on it."""
+
+    def __init__(self, rows: Rows, batch_size: int, collator: Any, seed: int) -> None:
+        self.seed, self.order = seed, list(range(len(rows)))
+        super().__init__(rows, batch_size, sampler=self.order, collate_fn=collator)
+
+    def set_epoch(self, epoch: int) -> None:
+        generator = torch.Generator().manual_seed(self.seed + epoch)
+        self.order[:] = get_length_grouped_indices(self.dataset.lengths, self.batch_size, generator=generator)
+
+
+class LeanTrainer(Trainer):
+    """Its batch size is that of all ranks together: each takes its share of the same batch of `Rows`.
+
+    So an epoch has each sample once, and the updates do not depend on the number of ranks. On a CPU a rank works
+    through its share in slices that stay near the cache.
+    """
+
+    def get_train_dataloader(self) -> torch.utils.data.DataLoader:
+        return _LengthGroupedLoader(self.train_dataset, self.args.train_batch_size, self.data_collator, self.args.seed)
 
     def _get_eval_sampler(self, eval_dataset: Rows) -> list[int]:
         return np.argsort(eval_dataset.lengths, kind="stable").tolist()
 
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> torch.Tensor:
-        if self.args.device.type != "cpu":
-            return super().training_step(model, inputs, num_items_in_batch)
         model.train()
-        most = max(_ACTIVATIONS_AT_ONCE // self.model.config.hidden_size, _FEWEST_TOKENS_AT_ONCE)
-        parts, total = list(_slices(inputs, most, by_token=self.compute_loss_func is None)), torch.zeros(())
+        parts, total = list(self._slices(inputs)), torch.zeros((), device=self.args.device)
         for part, share in parts:
             with nullcontext() if part is parts[-1][0] else self.accelerator.no_sync(model):
-                loss = self.compute_loss(model, part) * share
+                loss = self.compute_loss(model, self._prepare_inputs(part)) * share
                 self.accelerator.backward(loss)
             total += loss.detach()
         return total
 
-
-def _slices(batch: Batch, most: int, by_token: bool) -> Iterator[tuple[Batch, float]]:
-    """Parts of up to `most` positions, each padded to its own longest row, with their shares of the batch's loss."""
-    lengths = batch["attention_mask"].sum(dim=1)
-    counted = (batch["labels"] != IGNORED).sum(dim=1) if by_token else torch.ones(len(lengths))
-    waiting = lengths.argsort(descending=True, stable=True)
-    while len(waiting):
-        longest = int(lengths[waiting[0]])
-        rows, waiting = waiting.tensor_split([max(most // longest, 1)])
-        part = {
-            name: tensor[rows] if name == "labels" and not by_token else tensor[rows, :longest]
-            for name, tensor in batch.items()
-        }
-        yield part, float(counted[rows].sum() / counted.sum().clamp(min=1))
+    def _slices(self, batch: Batch) -> Iterator[tuple[Batch, float]]:
+        """This rank's parts of a batch, each padded to its own longest row, with their weights in the loss."""
+        args, by_token = self.args, self.compute_loss_func is None
+        lengths = batch["attention_mask"].sum(dim=1).numpy()
+        counted = (batch["labels"] != IGNORED).sum(dim=1).numpy() if by_token else np.ones(len(lengths))
+        weights = counted * args.world_size / max(counted.sum(), 1)  # the ranks' gradients are averaged
+        own = np.arange(len(lengths))[args.process_index :: args.world_size]
+        if not len(own):  # a rank that the last batch leaves idle must still take part in the step
+            own, weights = np.array([0]), 0 * weights
+        most = batch["attention_mask"].numel()
+        if args.device.type == "cpu":
+            most = max(_ACTIVATIONS_AT_ONCE // self.model.config.hidden_size, _FEWEST_TOKENS_AT_ONCE)
+        for rows in longest_first(own, lengths, most):
+            part = {
+                name: tensor[rows] if name == "labels" and not by_token else tensor[rows, : lengths[rows[0]]]
+                for name, tensor in batch.items()
+            }
+            yield part, float(weights[rows].sum())

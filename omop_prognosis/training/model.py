@@ -1,7 +1,6 @@
 """The training that every sequence model shares: tokenize, pre-train, fine-tune, save."""
 
 import json
-import logging
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -21,16 +20,16 @@ from omop_prognosis.evaluation.estimators import log_odds
 from omop_prognosis.extending.interfaces import Fitted, Folders, Model, Task, Tokenizer
 from omop_prognosis.extending.registry import Registry
 from omop_prognosis.folder import write_json
-from omop_prognosis.privacy import shown
+from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.sharing.hub import load_model
+from omop_prognosis.study import LOCAL_ENCODER, Study
 from omop_prognosis.timeline.timelines import Timelines
 from omop_prognosis.training.batches import MaskingCollator, PaddingCollator
+from omop_prognosis.training.devices import device_type, load_network
 from omop_prognosis.training.heads import Head, heads_for
 from omop_prognosis.training.inference import RECORD, FittedSequenceModel
 from omop_prognosis.training.tokenizer import EventTokenizer
 
-log = logging.getLogger(__name__)
-PRETRAINING_PEOPLE = Path("patients", "pretraining.parquet")
 _WORTH_A_WARNING = 15 * 60
 
 
@@ -167,35 +166,38 @@ class SequenceModel(Model):
         tokenizer.save_pretrained(folder)
         write_json(folder / RECORD, {"history": history})
 
-    def _encoder(self, task: Task) -> tuple[Path, list[str]]:
-        """The pre-trained encoder's folder, and what a reader should know about it."""
+    def borrowed_encoder(self, registry: Registry) -> Bundle | None:
         if self.encoder is None:
-            folder = task.shared / "encoder"
-            if not (folder / RECORD).exists():
-                self.pretrain(task, folder)
-            return folder, []
-        bundle = load_model(self.encoder, task.study.registry)
+            return None
+        if self.encoder == LOCAL_ENCODER:
+            raise UserError(
+                "A shared study file leaves out its encoder's folder. Add --set options.NAME.encoder=FOLDER."
+            )
+        bundle = load_model(self.encoder, registry)
         if bundle.manifest.kind != "encoder" or type(bundle.model) is not type(self):
             raise UserError(f"{self.encoder} is not an encoder for this model. Make one with `pretrain --model NAME`.")
-        people = bundle.folders.public / PRETRAINING_PEOPLE
-        if not people.exists():
-            note = (
-                "Whether the encoder was pre-trained on this study's test patients cannot be checked: their ids "
-                "stay with it."
-            )
-        elif shared := int(np.isin(task.untouchable, pd.read_parquet(people)["person_id"]).sum()):
-            note = (
-                f"The encoder was pre-trained on {shown(shared)} of this study's test patients, so test scores may "
-                "flatter."
-            )
-        else:
-            note = "None of this study's test patients has the id of one that the encoder was pre-trained on."
-        log.warning(note)
-        return bundle.folders.public, [note]
+        return bundle
+
+    def implied_options(self, study: Study) -> dict[str, Any]:
+        """A borrowed encoder keeps its own size and tokenizer, and a hub id is pinned to its commit."""
+        if (bundle := self.borrowed_encoder(study.registry)) is None:
+            return {}
+        theirs = bundle.model.spelt_out()
+        kept = {name: theirs[name] for name in ("layers", "heads", "hidden", "pretrain_epochs", "tokenizer")}
+        return kept | {"encoder": bundle.revision or self.encoder}
+
+    def _encoder(self, task: Task) -> Path:
+        """The pre-trained encoder's folder."""
+        if bundle := self.borrowed_encoder(task.study.registry):
+            return bundle.folders.public
+        folder = task.shared / "encoder"
+        if not (folder / RECORD).exists():
+            self.pretrain(task, folder)
+        return folder
 
     def fit(self, task: Task, folders: Folders) -> np.ndarray:
         _quieten()
-        encoder, notes = self._encoder(task)
+        encoder, notes = self._encoder(task), []
         tokenizer = self._tokenizer(folders.registry).load(encoder)
         history, trained = json.loads((encoder / RECORD).read_text(encoding="utf-8"))["history"], []
         lessons = self.lessons(task)
@@ -234,8 +236,8 @@ class SequenceModel(Model):
         validation = dataset("validation", task.timelines.take(task.validation), task.labels.take(task.validation))
         transformers.set_seed(task.seed)
         names = dict(enumerate(head.names))
-        network = self.classifier.from_pretrained(
-            encoder, use_safetensors=True, id2label=names, label2id={name: at for at, name in names.items()}
+        network = load_network(
+            self.classifier, encoder, id2label=names, label2id={name: at for at, name in names.items()}
         )
         bias = head.starting_bias(head.targets(lessons[-1].labels))
         network.classifier.bias.data = torch.tensor(bias, dtype=torch.float32)
@@ -264,7 +266,7 @@ class SequenceModel(Model):
     def forecast(self, task: Task, fits: int) -> str | None:
         """From the arithmetic in a step, and this machine's speed at the layers' own matrix product."""
         shape = self.shape
-        if torch.cuda.is_available() or shape == self.sizes["laptop"]:
+        if device_type() != "cpu" or shape == self.sizes["laptop"]:
             return None
         tokenizer = self._tokenizer(task.study.registry).fit(self.corpus(task).spread(500))
 

@@ -16,8 +16,9 @@ from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
 from omop_prognosis.errors import UserError
 from omop_prognosis.training import ranks
+from omop_prognosis.training.devices import device_type, gpu_settings, load_network
 from omop_prognosis.training.heads import Binary, Head, taught_loss
-from omop_prognosis.training.lean import LeanTrainer, Rows
+from omop_prognosis.training.lean import LeanTrainer, OneDeviceArguments, Rows
 
 log = logging.getLogger(__name__)
 History = list[dict[str, Any]]
@@ -50,7 +51,7 @@ class Job:
         if not any(math.isfinite(epoch["validation_loss"]) for epoch in history):
             raise UserError(f"Training diverged in {self.stage}. Lower the model's `learning_rate`.")
         best = self.folder / Path(state["best_model_checkpoint"]).name
-        model = type(self.model).from_pretrained(best)
+        model = load_network(type(self.model), best)
         return model, [{"stage": self.stage, **epoch} for epoch in history if all(map(math.isfinite, epoch.values()))]
 
     def _is_done(self, logs: History) -> bool:
@@ -60,20 +61,20 @@ class Job:
         )
 
     def arguments(self) -> TrainingArguments:
-        gpu = torch.cuda.is_available()
-        return TrainingArguments(
+        device = device_type()
+        return OneDeviceArguments(
             output_dir=str(self.folder),
             num_train_epochs=self.epochs,
-            per_device_train_batch_size=max(1, self.batch_size // ranks.count()),
+            per_device_train_batch_size=self.batch_size,
             per_device_eval_batch_size=self.batch_size,
             learning_rate=self.learning_rate,
             weight_decay=self.weight_decay,
             warmup_steps=0.05,
             seed=self.seed,
-            use_cpu=not gpu,
-            bf16=gpu and torch.cuda.is_bf16_supported(including_emulation=False),
-            ddp_backend="gloo" if ranks.count() > 1 and not gpu else None,
-            ddp_find_unused_parameters=True,
+            use_cpu=device == "cpu",
+            bf16=device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False),
+            ddp_backend="gloo" if ranks.count() > 1 and device == "cpu" else None,
+            ddp_find_unused_parameters=False,
             average_tokens_across_devices=False,
             eval_strategy="epoch",
             save_strategy="epoch",
@@ -82,7 +83,7 @@ class Job:
             save_total_limit=2,
             label_names=["labels"],
             remove_unused_columns=False,
-            dataloader_pin_memory=gpu,
+            dataloader_pin_memory=False,
             disable_tqdm=True,
             report_to="none",
         )
@@ -108,7 +109,8 @@ class Job:
             callbacks=[_Watcher(self)],
         )
         trainer.remove_callback(PrinterCallback)
-        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+        with gpu_settings():
+            trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
 
 
 class _Watcher(TrainerCallback):

@@ -15,7 +15,7 @@ from transformers import (
 )
 from transformers.modeling_outputs import MaskedLMOutput, SequenceClassifierOutput
 
-from omop_prognosis.training import IGNORED, GivenEmbeddings, encode_given, masked_token_loss
+from omop_prognosis.training import IGNORED, GivenEmbeddings, encode, encode_given, masked_token_loss
 from omop_prognosis_cehr_bert.tokens import VISIT_TYPES
 
 _TIME_WIDTH = 16
@@ -69,7 +69,7 @@ class CehrBertForPreTraining(BertForMaskedLM):
         labels: torch.Tensor,
     ) -> MaskedLMOutput:
         embeds = self.bert.embeddings.embed(input_ids, token_type_ids, times)
-        hidden, _ = encode_given(self.bert, embeds, attention_mask, False)
+        hidden = encode(self.bert, self.bert.embeddings(embeds), attention_mask)
         logits = self.cls(hidden[labels != IGNORED])
         padding = attention_mask == 0
         masked = (torch.rand(padding.shape, device=padding.device) < 0.5) & ~padding
@@ -112,7 +112,9 @@ class CehrBertForSequenceClassification(BertPreTrainedModel):
         last = attention_mask.sum(dim=1) - 1
         row = torch.arange(len(hidden), device=hidden.device)
         mirror = (last[:, None] - torch.arange(hidden.shape[1], device=hidden.device)).clamp(min=0)
-        ends = [self.onward(hidden)[0][row, last], self.backward(hidden[row[:, None], mirror])[0][row, last]]
+        with torch.autocast(hidden.device.type, enabled=False):  # under bf16, cuDNN would run these in fp16
+            hidden = hidden.float()
+            ends = [self.onward(hidden)[0][row, last], self.backward(hidden[row[:, None], mirror])[0][row, last]]
         logits = self.classifier(self.dense(torch.cat([*ends, (times[:, 0, 2:] - 60) / 10], dim=1)).tanh())
         loss = None if labels is None else nn.functional.cross_entropy(logits, labels)
         return SequenceClassifierOutput(loss=loss, logits=logits, attentions=attentions)

@@ -81,6 +81,10 @@ class CkdPaper(_LowEgfr):
     def looks_ahead(self) -> bool:
         return True
 
+    @property
+    def keeps_early_endings(self) -> bool:
+        return True
+
     def samples(self, cdm: Cdm) -> Samples:
         rows = self._runs(cdm).select(
             "person_id", value=_.onset_value, index_time=_.onset, cutoff_time=day_start(_.onset)
@@ -89,15 +93,10 @@ class CkdPaper(_LowEgfr):
 
     def caveats(self, labels: pd.DataFrame, horizons: Sequence[float]) -> list[str]:
         cases = labels[(labels["status"] == "event") & (labels["days"] <= horizons[0])]
-        lost = (labels["status"] == "censored") & (labels["days"] <= horizons[-1])
         return [
-            f"All {shown_roughly(len(labels))} patients are dated at a low eGFR that a clinic recognises as chronic "
-            f"only {self.persistence_days} days later, so each is known to have lived that long. `predict` refuses "
-            "this cohort.",
-            f"Of {shown_roughly(len(cases))} cases by day {horizons[0]:g}, "
-            f"{shown_roughly(int((cases['days'] == 0).sum()))} were already in stage 5 on day 0. Finding them is "
-            "recognition, not prediction.",
-            f"{shown_roughly(int(lost.sum()))} patients who were lost to follow-up or died by day {horizons[-1]:g} "
-            f"are dropped at that horizon, {shown_roughly(int((lost & (labels['cause'] == 'death')).sum()))} of them "
-            "for death. That overstates risk and leaves an easier contrast.",
+            "Every patient is dated at a low eGFR that a clinic recognises as chronic "
+            f"only {self.persistence_days} or more days later, so each is known to have lived that long.",
+            f"In round numbers, of {shown_roughly(len(cases))} cases by day {horizons[0]:g}, "
+            f"{shown_roughly(int((cases['days'] == 0).sum()))} were already in stage 5 on day 0. Finding such "
+            "a case is recognition, not prediction.",
         ]

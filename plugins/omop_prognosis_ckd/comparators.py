@@ -8,7 +8,21 @@ from typing import ClassVar, Literal
 import numpy as np
 import pandas as pd
 
-from omop_prognosis import DAY, FEMALE, LABS, MALE, Fitted, Folders, Model, Task, Timeline, Timelines, ckd_epi_2021
+from omop_prognosis import (
+    DAY,
+    FEMALE,
+    LABS,
+    MALE,
+    Fitted,
+    Folders,
+    Model,
+    Study,
+    Task,
+    Timeline,
+    Timelines,
+    ckd_epi_2021,
+)
+from omop_prognosis_ckd.runs import EgfrSource
 
 # Tangri et al., JAMA 2011;305:1553 and 2016;315:164. Each term's centre, and its coefficient with 4 and 8 variables.
 _TERMS = {
@@ -28,6 +42,7 @@ _SURVIVAL = {  # at 2 and 5 years
     (8, "elsewhere"): (0.9827, 0.9245),
 }
 _EXTRA_LABS = ("albumin", "phosphate", "bicarbonate", "calcium")
+_EGFR_LABS = {"reported": ("egfr",), "recomputed": ("creatinine",), "either": ("egfr", "creatinine")}
 
 
 def _results(timeline: Timeline, name: str, bounds: bool = False) -> pd.DataFrame:
@@ -45,19 +60,24 @@ def _latest(timeline: Timeline, rows: pd.DataFrame) -> np.ndarray:
     return last.groupby("sample")["value"].median().reindex(range(len(timeline))).to_numpy()
 
 
-def _last_egfr(timeline: Timeline, bounds: bool) -> np.ndarray:
+def _last_egfr(timeline: Timeline, source: EgfrSource | None, bounds: bool) -> np.ndarray:
     rows = _results(timeline, "creatinine", bounds)
     gender = timeline.samples["gender"].to_numpy()[rows["sample"]]
     age = timeline.age(rows["sample"].to_numpy(), rows["time"].to_numpy())
     rows = rows.assign(value=ckd_epi_2021(rows["value"], age, gender == FEMALE, np.where), fallback=1)
     usable = (age >= 18) & np.isin(gender, [FEMALE, MALE]) & rows["value"].between(*LABS["egfr"].keep)
-    return _latest(timeline, pd.concat([_results(timeline, "egfr", bounds), rows[usable]], ignore_index=True))
+    by_lab = {"egfr": _results(timeline, "egfr", bounds), "creatinine": rows[usable]}
+    return _latest(timeline, pd.concat([by_lab[lab] for lab in _EGFR_LABS[source or "either"]], ignore_index=True))
 
 
 class _Equation(Model):
     """Nothing is fitted, so every patient is held out."""
 
-    labs: ClassVar[tuple[str, ...]] = ("egfr", "creatinine")
+    labs: ClassVar[tuple[str, ...]] = ()  # beside the eGFR
+    egfr: EgfrSource | None = None  # the cohort's own source, if it names one, and else "either"
+
+    def implied_options(self, study: Study) -> dict[str, str]:
+        return {"egfr": self.egfr or getattr(study.cohort, "egfr", "either")}
 
     @abstractmethod
     def score(self, horizons: Sequence[float], timeline: Timeline) -> np.ndarray: ...
@@ -72,7 +92,9 @@ class _Equation(Model):
 class _FittedEquation(Fitted):
     def __init__(self, equation: _Equation, horizons: Sequence[float]) -> None:
         self.score = partial(equation.score, horizons)
-        self.inputs = frozenset(f"LAB:{name}" for name in equation.labs)
+        groups = [_EGFR_LABS[equation.egfr or "either"], *([lab] for lab in equation.labs)]
+        self.required = [[f"LAB:{lab}" for lab in group] for group in groups]
+        self.inputs = frozenset(name for group in self.required for name in group)
 
     def predict(self, timelines: Timelines) -> np.ndarray:
         return np.concatenate(list(timelines.map(self.score)))
@@ -81,15 +103,19 @@ class _FittedEquation(Fitted):
 class LastEgfr(_Equation):
     """Its log odds are a line in log eGFR, which calibration then fits at each horizon."""
 
+    @property
+    def needs_calibration(self) -> bool:
+        return True
+
     def score(self, horizons: Sequence[float], timeline: Timeline) -> np.ndarray:
-        return np.tile(1 / (1 + (_last_egfr(timeline, bounds=True)[:, None] / 15) ** 4), len(horizons))
+        return np.tile(1 / (1 + (_last_egfr(timeline, self.egfr, bounds=True)[:, None] / 15) ** 4), len(horizons))
 
 
 class Kfre(_Equation):
     """It scores adults of known sex who have every lab in the look-back. A bound is not a result."""
 
     variables: ClassVar[int] = 4
-    labs: ClassVar[tuple[str, ...]] = ("egfr", "creatinine", "uacr")
+    labs: ClassVar[tuple[str, ...]] = ("uacr",)
     region: Literal["north-america", "elsewhere"] = "elsewhere"
 
     @property
@@ -105,7 +131,7 @@ class Kfre(_Equation):
         terms = {
             "age": np.where(age >= 18, age / 10, np.nan),
             "male": np.select([gender == MALE, gender == FEMALE], [1, 0], np.nan),
-            "egfr": _last_egfr(timeline, bounds=False) / 5,
+            "egfr": _last_egfr(timeline, self.egfr, bounds=False) / 5,
             "uacr": np.log(np.where(uacr > 0, uacr, np.nan)),
         } | {name: _latest(timeline, _results(timeline, name)) for name in _EXTRA_LABS if name in self.labs}
         linear = sum(_TERMS[name][self.variables // 4] * (term - _TERMS[name][0]) for name, term in terms.items())

@@ -66,6 +66,10 @@ class Covid(Cohort):
     def looks_ahead(self) -> bool:
         return self.as_in_the_paper
 
+    @property
+    def keeps_early_endings(self) -> bool:
+        return self.as_in_the_paper
+
     def _first_stays(self, cdm: Cdm) -> ibis.Table:
         tests = cdm.measurements("sars_cov_2_naat")
         coded = cdm.matches(tests.value_as_concept_id, "result_positive")
@@ -110,17 +114,13 @@ class CovidPaper(Covid):
 
     def caveats(self, labels: pd.DataFrame, horizons: Sequence[float]) -> list[str]:
         over = labels[labels["days"] <= self.hours / 24]
-        lost = (labels["status"] == "censored") & (labels["days"] <= horizons[-1])
         return [
-            f"{shown_roughly(int((over['status'] == 'event').sum()))} patients had died and "
+            f"In round numbers, {shown_roughly(int((over['status'] == 'event').sum()))} patients had died and "
             f"{shown_roughly(int((over['status'] == 'competing').sum()))} had gone home by hour {self.hours}, when the "
-            "prediction is made. The protocol keeps them, although their outcome was known.",
-            f"A test up to 48 hours after admission counts, so some of the {shown_roughly(len(labels))} patients "
-            "were not yet known to have COVID-19. `predict` refuses this cohort.",
-            "Patients with many missing features are dropped (see the flow chart), as are "
-            f"{shown_roughly(int(lost.sum()))} whose observation ended in hospital. A clinic cannot drop either.",
-            "This run departs from the paper in three ways: percentile intervals replace its normal ones, which are "
-            "far too narrow; paired differences replace its ANOVA; and its calendar window is a setting.",
+            "prediction is made. The protocol keeps such patients, although their outcome is known.",
+            "A test up to 48 hours after admission counts, so a patient need not yet be known to have COVID-19.",
+            "The protocol here departs from the paper's in three ways: percentile intervals replace its normal ones, "
+            "which are far too narrow; paired differences replace its ANOVA; and its calendar window is a setting.",
         ]
 
 

@@ -24,7 +24,7 @@ from omop_prognosis import (
     summarise,
 )
 from omop_prognosis.training import Encoded
-from omop_prognosis_proq_bert.vocabulary import GENDERS, QUANTILES, QuantileTokenizer, decile_edges, shortest
+from omop_prognosis_proq_bert.vocabulary import GENDERS, QUANTILES, QuantileTokenizer, decile_edges
 
 CHANNELS = (*STATISTICS, "recent", "count", "recency", "duration")
 _EVENT_DOMAINS = [domain for domain in Domain if domain is not Domain.VISIT]
@@ -32,13 +32,14 @@ _PREFIX = 3  # [CLS], gender and age
 
 
 def _scale(census: Census, name: str) -> list[list[float]]:
-    """Knots from a lab's values to normal scores, reaching as far into each tail as ten results allow."""
-    reach = -ndtri(min(SMALLEST_COUNT / census.measured[name] / 4, 0.25))
-    scores = np.linspace(-reach, reach, 33)
-    values, knot = np.unique(census.quantiles(name, ndtr(scores)), return_inverse=True)
+    """Knots from a lab's values to normal scores, reaching as far into each tail as ten people allow."""
+    reach = -ndtri(min((SMALLEST_COUNT + 0.5) / census.measured[name], 0.5))
+    shares = ndtr(np.linspace(-reach, reach, 33))
+    found = census.histograms[name].shareable_quantiles(shares)
+    shares, (values, knot) = shares[~np.isnan(found)], np.unique(found[~np.isnan(found)], return_inverse=True)
     # A value that many results share takes the score of their middle.
-    shares = np.bincount(knot, ndtr(scores)) / np.bincount(knot)
-    return [shortest(values), ndtri(shares).round(4).tolist()]
+    scores = ndtri(np.bincount(knot, shares) / np.bincount(knot)).round(2)
+    return [values.tolist(), scores.tolist()] if len(values) else []
 
 
 class ProqSeriesTokenizer(QuantileTokenizer):

@@ -12,14 +12,9 @@ GENDERS = ["[MALE]", "[FEMALE]", "[GENDER_UNKNOWN]"]
 
 
 def decile_edges(census: Census, codes: list[str]) -> dict[str, list[float]]:
-    """Distinct edges only, so that a lab of few values gets few tokens."""
+    """Distinct edges only, so that a lab of few values gets few tokens. So does a lab of under 100 people."""
     shares = np.arange(1, 10) / 10
-    return {name: shortest(np.unique(census.quantiles(name, shares))) for name in codes if census.is_numeric(name)}
-
-
-def shortest(values: np.ndarray) -> list[float]:
-    """32-bit floats as the decimals that they stand for."""
-    return [float(str(value)) for value in values]
+    return {name: census.histograms[name].edges(shares) for name in codes if census.is_numeric(name)}
 
 
 class QuantileTokenizer(EventTokenizer):

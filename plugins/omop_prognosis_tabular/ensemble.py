@@ -45,7 +45,7 @@ class Ensemble(Model):
         usable = {
             name: (bundle, risks)
             for name, (bundle, risks) in task.members.items()
-            if all(bundle.is_probability) and not np.isnan(risks[task.validation]).any()
+            if all(map(bundle.model.gives_probability, task.horizons)) and not np.isnan(risks[task.validation]).any()
         }
         if not usable:
             raise UserError(

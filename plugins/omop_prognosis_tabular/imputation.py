@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from omop_prognosis import SMALLEST_COUNT, Histogram, significant
+
 Imputation = Literal["none", "median", "knn"]
 
 
@@ -17,19 +19,21 @@ class Imputer:
     donors: np.ndarray | None = None
 
     @classmethod
-    def fit(cls, method: Imputation, table: np.ndarray) -> "Imputer":
+    def fit(cls, method: Imputation, table: np.ndarray, once: np.ndarray) -> "Imputer":
+        """`once` picks a row for each person."""
         if method == "none":
             return cls({})
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # a column may be all missing
-            medians, spreads = np.nan_to_num(np.nanmedian(table, axis=0)), np.nan_to_num(np.nanstd(table, axis=0))
+        people = table[once]
+        medians = np.nan_to_num([Histogram.of(column).median() for column in people.T]).tolist()
         if method == "knn":
-            return cls({"medians": medians.tolist(), "spreads": np.where(spreads > 0, spreads, 1).tolist()}, table)
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # a column may be all missing
+                spreads = significant(np.nan_to_num(np.nanstd(table, axis=0)), 2)
+            return cls({"medians": medians, "spreads": np.where(spreads > 0, spreads, 1).tolist()}, table)
         # The statistics of one lab go missing together, and one flag serves them all.
-        missing = np.isnan(table)
-        flags = {
-            np.packbits(missing[:, at]).tobytes(): at for at in range(table.shape[1])[::-1] if missing[:, at].any()
-        }
-        return cls({"medians": medians.tolist(), "flags": sorted(flags.values())})
+        missing = np.isnan(people)
+        flagged = np.flatnonzero(missing.sum(axis=0) >= SMALLEST_COUNT)[::-1].tolist()
+        flags = {np.packbits(missing[:, at]).tobytes(): at for at in flagged}
+        return cls({"medians": medians, "flags": sorted(flags.values())})
 
     def names(self, columns: list[str]) -> list[str]:
         return columns + [f"{columns[at]} missing" for at in self.state.get("flags", [])]

@@ -20,6 +20,8 @@ class Rows:
 
 
 class Learner(ABC):
+    takes_bins = False  # whether it is given the number of each value's bin, in place of the value
+
     @abstractmethod
     def quick_candidates(self) -> list[Settings]: ...
 

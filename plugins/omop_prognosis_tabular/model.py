@@ -11,6 +11,7 @@ import pandas as pd
 from pydantic import Field
 
 from omop_prognosis import SMALLEST_COUNT, Explanation, FeatureSet, Fitted, Folders, Model, Task, Timelines
+from omop_prognosis_tabular.binning import bin_edges, binned, describes_many
 from omop_prognosis_tabular.imputation import Imputation, Imputer
 from omop_prognosis_tabular.learners import Learner, Rows, Settings
 from omop_prognosis_tabular.regression import Regression
@@ -27,6 +28,12 @@ def _tables(features: FeatureSet, state: dict[str, Any], timelines: Timelines) -
 
 def _present(table: pd.DataFrame) -> pd.Series:
     return (table.fillna(0) != 0).sum()
+
+
+def _inputs(imputer: Imputer, edges: list[list[float]] | None, table: np.ndarray) -> np.ndarray:
+    """What a learner reads. The flags that imputation adds need no bins."""
+    table = imputer.fill(table)
+    return table if edges is None else np.hstack([binned(table[:, : len(edges)], edges), table[:, len(edges) :]])
 
 
 class TabularModel(Model):
@@ -55,23 +62,25 @@ class TabularModel(Model):
     def fit(self, task: Task, folders: Folders) -> np.ndarray:
         state, frame = self._features(task)
         rows = np.flatnonzero(~task.validation | task.may_refit)
-        frame = frame.iloc[rows]
-        table, labels = frame.to_numpy(), task.labels.take(rows)
-        imputer = Imputer.fit(self.imputation, table)
+        people, labels = task.timelines.samples["person_id"].to_numpy()[rows], task.labels.take(rows)
+        once = np.append(people[1:] != people[:-1], True)
+        frame = frame.iloc[rows, np.flatnonzero(list(map(describes_many, frame.iloc[rows[once]].to_numpy().T)))]
+        table = frame.to_numpy()
+        edges = list(map(bin_edges, table[once].T)) if self.learner.takes_bins else None
+        imputer = Imputer.fit(self.imputation, table, once)
         held_out = np.full((len(task.timelines), len(task.horizons)), np.nan)
         problems, notes = [], []
         for horizons in [task.horizons] if self.pooled else [[horizon] for horizon in task.horizons]:
-            people = task.timelines.samples["person_id"].to_numpy()[rows]
-            if len(set(people[labels.case(horizons[-1])])) < _FEWEST_CASES:
+            if labels.people_by_outcome(horizons[-1], people)[0] < _FEWEST_CASES:
                 notes.append(
                     f"No model was fitted for day {horizons[-1]:g}: too few training patients had the event by then."
                 )
                 continue
             problem = Problem.of(labels, horizons)
             fold = inner_folds(people, labels.case(horizons[-1]), self._folds, task.seed)
-            settings, risks = self._search(problem, table, labels, fold, task.seed)
+            settings, risks = self._search(problem, table, once, edges, labels, fold, task.seed)
             held_out[np.ix_(rows, np.searchsorted(task.horizons, horizons))] = risks
-            fit = self.learner.fit(problem.rows(imputer.fill(table), labels), settings, task.seed)
+            fit = self.learner.fit(problem.rows(_inputs(imputer, edges, table), labels), settings, task.seed)
             self.learner.save(fit, folders.public / f"fit-{horizons[-1]:g}d.json")
             problems.append(vars(problem))
         present = _present(frame)
@@ -81,6 +90,7 @@ class TabularModel(Model):
             "columns": frame.columns.tolist(),
             "common": present.index[present >= max(SMALLEST_COUNT, 0.1 * len(frame))].tolist(),
             "imputer": imputer.state,
+            "edges": edges,
             "problems": problems,
             "notes": notes,
         }
@@ -93,18 +103,24 @@ class TabularModel(Model):
         return held_out
 
     def _search(
-        self, problem: Problem, table: np.ndarray, labels: Any, fold: np.ndarray, seed: int
+        self,
+        problem: Problem,
+        table: np.ndarray,
+        once: np.ndarray,
+        edges: Any,
+        labels: Any,
+        fold: np.ndarray,
+        seed: int,
     ) -> tuple[Settings, np.ndarray]:
         """The final settings, and each sample's risks from the fold that left it out."""
         left_out: dict[int, np.ndarray] = {}
 
         def rows_of(number: int) -> tuple[Rows, Rows]:
             outside = fold != number
-            imputer = Imputer.fit(self.imputation, table[outside])
-            left_out[number] = imputer.fill(table[~outside])
-            return problem.rows(imputer.fill(table[outside]), labels.take(outside)), problem.rows(
-                left_out[number], labels.take(~outside)
-            )
+            inputs = _inputs(Imputer.fit(self.imputation, table[outside], once[outside]), edges, table)
+            left_out[number] = inputs[~outside]
+            training = problem.rows(inputs[outside], labels.take(outside))
+            return training, problem.rows(left_out[number], labels.take(~outside))
 
         settings, fits = cross_validate(
             self.learner, self._candidates(seed), self._folds, rows_of, self.search == "quick", seed
@@ -123,10 +139,8 @@ class TabularModel(Model):
             return None
         table = self._features(task)[1].to_numpy()
         problem = Problem.of(task.labels, task.horizons if self.pooled else task.horizons[-1:])
-        rows, tried = (
-            problem.rows(Imputer.fit("median", table).fill(table), task.labels),
-            candidates[:: len(candidates) // 5],
-        )
+        rows = problem.rows(Imputer.fit("median", table, np.ones(len(table), bool)).fill(table), task.labels)
+        tried = candidates[:: len(candidates) // 5]
         self.learner.fit(rows, candidates[0], task.seed)  # imports and binning happen once
         began = time.perf_counter()
         for settings in tried:
@@ -152,12 +166,15 @@ class FittedTabular(Fitted):
         ]
         self.inputs = frozenset(column.split()[0] for column in state["columns"] if ":" in column)
 
-    def _filled(self, frame: pd.DataFrame) -> np.ndarray:
-        return self.imputer.fill(frame[self.state["columns"]].to_numpy(np.float32))
+    def _values(self, frame: pd.DataFrame) -> np.ndarray:
+        return frame[self.state["columns"]].to_numpy(np.float32)
+
+    def _inputs(self, frame: pd.DataFrame) -> np.ndarray:
+        return _inputs(self.imputer, self.state.get("edges"), self._values(frame))
 
     def predict(self, timelines: Timelines) -> np.ndarray:
         parts = []
-        for table in map(self._filled, self.tables(timelines)):
+        for table in map(self._inputs, self.tables(timelines)):
             parts.append(np.full((len(table), len(self.horizons)), np.nan))
             for problem, fit in self.fits:
                 parts[-1][:, np.searchsorted(self.horizons, problem.horizons)] = problem.predict(
@@ -173,7 +190,7 @@ class FittedTabular(Fitted):
         if not self.fits:
             return None
         problem, fit = self.fits[-1]
-        table = self._filled(pd.concat(self.tables(timelines)))
+        table = self._inputs(pd.concat(self.tables(timelines)))
         weights = self.learner.contributions(fit, with_horizon(table, problem.odds[-1]))[:, :-1]
         sample, column = np.nonzero(weights)
         names = np.array(self.imputer.names(self.state["columns"]), object)

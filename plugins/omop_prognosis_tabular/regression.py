@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import expit
 
+from omop_prognosis import significant
 from omop_prognosis_tabular.learners import Learner, Rows, Settings
 
 _WIDEST_SCORE = 6
@@ -34,11 +35,11 @@ class Regression(Learner):
         from sklearn.exceptions import ConvergenceWarning
         from sklearn.linear_model import LogisticRegression
 
-        spread = rows.table.std(axis=0, dtype=float)
-        fit: Settings = {
-            "mean": rows.table.mean(axis=0, dtype=float).tolist(),
-            "spread": np.where(spread > 1e-6, spread, 1).tolist(),
-        }
+        # Any centre and scale near these will do, and exact ones would give counts and sums of patients back.
+        spread = significant(rows.table.std(axis=0, dtype=float), 1)
+        spread[spread < 1e-6] = 1
+        mean = significant(np.round(rows.table.mean(axis=0, dtype=float) / spread, 1) * spread, 6)
+        fit: Settings = {"mean": mean.tolist(), "spread": spread.tolist()}
         solver = (
             {"l1_ratio": 1, "solver": "liblinear", "intercept_scaling": 10, "tol": 1e-3}
             if self.lasso

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from omop_prognosis import Labels, log_odds, lottery
+from omop_prognosis import Labels, log_odds, lottery, to_nearest_five
 from omop_prognosis_tabular.learners import Learner, Rows, Settings
 
 
@@ -30,12 +30,11 @@ class Problem:
 
     @classmethod
     def of(cls, labels: Labels, horizons: Sequence[float]) -> "Problem":
-        weights = [labels.weights(horizon) for horizon in horizons]
-        rates = [
-            (weight @ labels.case(horizon) + 0.5) / (weight.sum() + 1)
-            for weight, horizon in zip(weights, horizons, strict=True)
-        ]
-        return cls(horizons, log_odds(np.array(rates)).round(2).tolist())
+        """The odds are stored, so they come from counts to the nearest five. They still rise with the horizon."""
+        weights = np.array([labels.weights(horizon) for horizon in horizons])
+        cases = (weights * [labels.case(horizon) for horizon in horizons]).sum(axis=1)
+        rates = (to_nearest_five(cases) + 0.5) / (weights.sum(axis=1) + 5)
+        return cls(horizons, (log_odds(rates) + 0.01 * np.arange(len(rates))).round(2).tolist())
 
     def rows(self, table: np.ndarray, labels: Labels) -> Rows:
         parts = []

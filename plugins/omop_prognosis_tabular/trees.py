@@ -1,29 +1,35 @@
 """Boosted trees and a random forest, both from XGBoost."""
 
 import json
+import os
 import shutil
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import xgboost
+from scipy.special import expit
 
+from omop_prognosis_tabular.binning import MOST_BINS
 from omop_prognosis_tabular.learners import Learner, Rows, Settings
 
-_BINS = 128
 _MOST_ROUNDS = 2000
 _ROUNDS_WITHOUT_GAIN = 40
 
 
 @cache
 def device() -> str:
-    """XGBoost falls back to the CPU where a driver has no usable GPU, and its configuration then says so."""
+    """Where a driver has no usable GPU, XGBoost raises, or falls back to the CPU and says so in its configuration."""
     if not (xgboost.build_info()["USE_CUDA"] and shutil.which("nvidia-smi")):
         return "cpu"
-    with warnings.catch_warnings(action="ignore"):
-        probe = xgboost.train({"device": "cuda"}, xgboost.DMatrix(np.zeros((2, 1)), [0, 1]), 1)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            probe = xgboost.train({"device": "cuda"}, xgboost.DMatrix(np.zeros((2, 1)), [0, 1]), 1)
+    except xgboost.core.XGBoostError:
+        return "cpu"
     return json.loads(probe.save_config())["learner"]["generic_param"]["device"]
 
 
@@ -44,7 +50,7 @@ def _binned(rows: Rows) -> tuple[xgboost.QuantileDMatrix, list[int]]:
         features = rows.table[:, :-1]
         columns = np.flatnonzero((features.min(axis=0) == 0) & ((features == 0).mean(axis=0) > 0.5)).tolist()
         table = _thinned(rows.table, columns)
-        rows.prepared = xgboost.QuantileDMatrix(table, rows.case, weight=rows.weight, max_bin=_BINS), columns
+        rows.prepared = xgboost.QuantileDMatrix(table, rows.case, weight=rows.weight, max_bin=MOST_BINS + 2), columns
     return rows.prepared
 
 
@@ -57,10 +63,42 @@ def _as_fitted(fit: xgboost.Booster, table: np.ndarray) -> np.ndarray:
     return _thinned(table, json.loads(fit.attr("thinned") or "[]"))
 
 
+def _open_ended(model: Settings) -> Settings:
+    """Mends trees of bundle format 1, which were fitted to values and not to bins.
+
+    XGBoost parts the present from the missing at twice the greatest value in training plus 1e-5, so that greater values
+    went with the missing. Such a threshold is told by that form and by being over twice any other of its feature's.
+    """
+    splits = [
+        (tree, node, tree["split_indices"][node], np.float32(tree["split_conditions"][node]))
+        for tree in model["learner"]["gradient_booster"]["model"]["trees"]
+        for node, child in enumerate(tree["left_children"])
+        if child >= 0
+    ]
+    used: dict[int, set[np.float32]] = defaultdict(set)
+    for _, _, feature, threshold in splits:
+        used[feature].add(threshold)
+    for tree, node, feature, threshold in splits:
+        greatest = np.float32(round(float(threshold) / 2, 2))
+        has_form = threshold == greatest + (abs(greatest) + np.float32(1e-5)) and threshold != 2 * greatest
+        if has_form and not tree["default_left"][node] and max(used[feature] - {threshold}, default=0) <= greatest:
+            tree["split_conditions"][node] = 1e38
+    return model
+
+
 class _Trees(Learner):
+    takes_bins = True
+
     def _shared(self, rows: Rows, seed: int) -> Settings:
         rising = "(" + "0," * (rows.table.shape[1] - 1) + "1)"
-        return {"seed": seed, "device": device(), "max_bin": _BINS, "monotone_constraints": rising}
+        return {
+            "seed": seed,
+            "device": device(),
+            "max_bin": MOST_BINS + 2,
+            "monotone_constraints": rising,
+            "base_score": float(expit(rows.table[:, -1].max())),  # XGBoost's own is the exact share of cases
+            "nthread": os.cpu_count() if "LOCAL_RANK" in os.environ else 0,  # torchrun would leave it one
+        }
 
     def contributions(self, fit: xgboost.Booster, table: np.ndarray) -> np.ndarray:
         return fit.predict(xgboost.DMatrix(_as_fitted(fit, table)), pred_contribs=True)[:, :-1]
@@ -69,7 +107,8 @@ class _Trees(Learner):
         fit.save_model(path)
 
     def load(self, path: Path) -> xgboost.Booster:
-        return xgboost.Booster(model_file=path)
+        model = _open_ended(json.loads(path.read_text(encoding="utf-8")))
+        return xgboost.Booster(model_file=bytearray(json.dumps(model).encode()))
 
 
 class Boosting(_Trees):

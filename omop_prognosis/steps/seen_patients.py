@@ -1,0 +1,82 @@
+"""Keeps the patients that a model or its encoder has already learnt from out of its testing."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from omop_prognosis.errors import UserError
+from omop_prognosis.evaluation.assess import UNSEEN
+from omop_prognosis.privacy import shown
+from omop_prognosis.sharing.bundle import Bundle
+from omop_prognosis.sharing.overlap import PERSON
+from omop_prognosis.steps.prepare import Prepared
+
+PRETRAINING_PEOPLE = Path("patients", "pretraining.parquet")
+
+
+def set_aside_pretraining_patients(prepared: Prepared, encoders: Sequence[Bundle]) -> None:
+    """Under cross-validation they stay, as training patients of every fold. Otherwise they leave the study."""
+    labels, known = prepared.labels, [_pretrained_on(encoder, prepared) for encoder in encoders]
+    if any(ids is None for ids in known):
+        prepared.cautions.append(
+            "Whether the encoder was pre-trained on this study's test patients cannot be checked: it is of bundle "
+            "format 1, and their ids stayed where it was made."
+        )
+    seen = labels["person_id"].isin(np.concatenate([np.zeros(0, np.int64), *(ids for ids in known if ids is not None)]))
+    seen &= labels["split"].isin(UNSEEN)
+    if not seen.any():
+        return
+    if seen[labels["split"].isin(UNSEEN)].all():
+        raise UserError(
+            "The encoder may have been pre-trained on every test patient, which leaves nobody to test on. Give the study "
+            "the split and seed that the encoder was made with, and make the encoder without cross-validation."
+        )
+    prepared.cautions.append(
+        f"The encoder was, or may have been, pre-trained on {shown(labels['person_id'][seen].nunique())} of the patients "
+        "drawn for testing. They are left out of testing, for every model."
+    )
+    crossed = seen & (labels["split"] == "test") & bool(prepared.study.design.split.folds)
+    labels.loc[crossed, "split"] = "train"
+    if (seen & ~crossed).any():
+        prepared.leave_out("drawn for testing, but seen in pre-training", (seen & ~crossed).to_numpy())
+
+
+def _pretrained_on(encoder: Bundle, prepared: Prepared) -> np.ndarray | None:
+    """Ids, from the list that stays in the encoder's folder, or else from its split. None if there is no telling."""
+    if (listed := encoder.folders.public / PRETRAINING_PEOPLE).exists():
+        return pd.read_parquet(listed).merge(prepared.labels[PERSON].drop_duplicates())["person_id"].to_numpy()
+    if not encoder.manifest.development:
+        return None
+    everyone = prepared.cdm.fetch(prepared.cdm.persons.select(*PERSON))
+    return encoder.manifest.development[0].seen_by_encoder(encoder.study.design, prepared.labels, everyone)
+
+
+def set_aside_development_patients(prepared: Prepared, bundles: Sequence[Bundle]) -> None:
+    """For a validation, whose CDM may be the very one that the models were developed or recalibrated on."""
+    labels = prepared.labels
+    if any(bundle.manifest.format == 1 and bundle.manifest.has_weights for bundle in bundles):
+        prepared.cautions.append(
+            "A model of bundle format 1 keeps no summary of its development patients, so whether they are among these "
+            "cannot be checked."
+        )
+    found = [
+        development.seen_by_model(bundle.study.design, labels)
+        for bundle in bundles
+        for development in bundle.manifest.development
+    ]
+    seen = labels["person_id"].isin(np.concatenate([np.zeros(0, np.int64), *found])).to_numpy()
+    if seen.all():
+        raise UserError(
+            "These are the patients that the model was developed on, so they cannot validate it. Its run's report has "
+            "their cross-validated results; `validate` is for another hospital's, or for later patients."
+        )
+    if seen.any():
+        prepared.is_development_database = True
+        prepared.cautions.append(
+            f"This database holds the patients that were used in development or recalibration. The "
+            f"{shown(labels['person_id'][seen].nunique())} who may have been are left out. The rest are called external, "
+            "but come from the same database."
+        )
+        prepared.leave_out("used to develop or recalibrate the model", seen)
