@@ -91,8 +91,7 @@ def test_censoring_weights_match_scipy_and_aalen_johansen_with_tied_days():
 
     free = kaplan_meier(labels.days, ended)
     steps = [
-        free(day - 1) * (labels.event & (labels.days == day)).sum() / (labels.days >= day).sum()
-        for day in range(1, 5)
+        free(day - 1) * (labels.event & (labels.days == day)).sum() / (labels.days >= day).sum() for day in range(1, 5)
     ]
     np.testing.assert_allclose(aalen_johansen(labels, labels.event, np.arange(1, 5)), np.cumsum(steps))
     assert np.average(labels.case(4), weights=labels.weights(4)) == pytest.approx(sum(steps))

@@ -3,31 +3,27 @@
 from typing import Any
 
 import numpy as np
-from scipy.optimize import brentq, isotonic_regression
+from scipy.optimize import brentq, isotonic_regression, minimize
 from scipy.special import expit
 
 from omop_prognosis.evaluation.bootstrap import Resamples
 from omop_prognosis.evaluation.censoring import Labels
-from omop_prognosis.evaluation.estimators import Ranking, log_odds, logistic_line
+from omop_prognosis.evaluation.estimators import Ranking, log_odds
 from omop_prognosis.privacy import SMALLEST_COUNT, to_nearest_five
 
-Curve = dict[str, Any]  # JSON: empty, or `intercept` and `slope`, or the knots `x` and `y`
+Curve = dict[str, Any]  # JSON: empty; or `intercept`, `slope` and perhaps `knot` and `upper_slope`; or knots `x`, `y`
 METHODS = ("none", "sigmoid", "isotonic")
 EVENTS_FOR_A_RISK = 20  # with fewer, the observed risk itself could be out by a half
-_SLOPE_SPREAD = 0.15  # the standard deviation of a normal prior on a slope of 1
-_SLOPE_SPREAD_OF_A_SCORE = 0.3
-_LEVEL_SPREAD = 0.3  # the same for the log of observed over expected, about 0
+_SLOPE_SCALE, _SLOPE_FREEDOM = 0.15, 4  # of a Student's t prior about 1, whose tails let clear evidence win
+_LEVEL_SPREAD = 0.3  # of a normal prior on the log of observed over expected, about 0
 
 
-def fit_curve(
-    method: str, output: np.ndarray, labels: Labels, horizon: float, is_sample: bool = False, is_score: bool = False
-) -> Curve:
+def fit_curve(method: str, output: np.ndarray, labels: Labels, horizon: float, is_sample: bool = False) -> Curve:
     """A calibration curve for one horizon.
 
     Its shape comes from the samples that have a held-out `output`; the others have NaN. Its level makes their mean risk
     the observed one. If `is_sample`, they are a random part of `labels`, and the observed risk is that of all: the few
-    events of a validation split could halve or double it. `is_score` frees the slope, for an output that was
-    never meant as these patients' risk.
+    events of a validation split could halve or double it.
     """
     held_out = ~np.isnan(output)
     if method == "none" or not held_out.any():
@@ -40,13 +36,10 @@ def fit_curve(
         heights = log_odds(np.array(curve["y"]))
         shift = brentq(lambda shift: np.interp(output, curve["x"], expit(heights + shift)).mean() - level, -50, 50)
         return curve | {"y": expit(heights + shift).round(4).clip(1e-4, 1 - 1e-4).tolist()}
-    slope = _slope(output, case, weights, _SLOPE_SPREAD_OF_A_SCORE if is_score else _SLOPE_SPREAD)
-    odds = slope * log_odds(output)
+    curve = _two_slopes(output, case, weights)
+    odds = _bent_line(curve, output)
     reach = np.abs(odds).max() + 20
-    return {
-        "intercept": round(brentq(lambda shift: expit(odds + shift).mean() - level, -reach, reach), 3),
-        "slope": slope,
-    }
+    return {"intercept": round(brentq(lambda shift: expit(odds + shift).mean() - level, -reach, reach), 3), **curve}
 
 
 def _level(output: np.ndarray, labels: Labels, horizon: float) -> float:
@@ -61,20 +54,32 @@ def _level(output: np.ndarray, labels: Labels, horizon: float) -> float:
     return min(expected * (observed / expected) ** (_LEVEL_SPREAD**2 / (_LEVEL_SPREAD**2 + variance)), 1 - 1e-6)
 
 
-def _slope(output: np.ndarray, case: np.ndarray, weights: np.ndarray, spread: float) -> float:
-    """The posterior mode of the slope in log odds. It never turns a model's ranking around.
+def _two_slopes(output: np.ndarray, case: np.ndarray, weights: np.ndarray) -> Curve:
+    """The posterior modes of the slopes in log odds below and above a knot, which halves the expected events.
 
-    Samples are weighted by the root of their risk. Otherwise the many at almost no risk would set the slope, and the
-    risks at which clinics refer would be pushed too far.
+    With one slope, the many patients at almost no risk would set it, and push the risks at which clinics refer too far.
+    Both stay positive, so the ranking never changes.
     """
-    if not case.any() or not weights[~case].any():
-        return 1.0
-    risk = expit(log_odds(output))
-    weights = weights * np.sqrt(risk)
-    weights *= (weights @ (risk * (1 - risk))) / (weights**2 @ (risk * (1 - risk)))  # to the effective sample size
-    with np.errstate(divide="ignore", invalid="ignore"):
-        slope = logistic_line(log_odds(output), (weights * case)[:, None], weights[:, None], pull=spread**-2)[1][0]
-    return round(max(float(np.nan_to_num(slope, nan=1)), 0.05), 3)
+    ordered, slopes = np.sort(output), np.ones(2)
+    knot = round(float(log_odds(ordered[np.searchsorted(np.cumsum(ordered), ordered.sum() / 2)])), 1)
+    beyond = log_odds(output) - knot
+    terms = np.column_stack([np.ones(len(output)), beyond.clip(max=0), beyond.clip(min=0)])
+
+    def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
+        odds, gap, width = terms @ line, np.append(0, line[1:] - 1), _SLOPE_FREEDOM * _SLOPE_SCALE**2
+        value = (
+            weights @ (np.logaddexp(0, odds) - case * odds) + (_SLOPE_FREEDOM + 1) / 2 * np.log1p(gap**2 / width).sum()
+        )
+        return value, terms.T @ (weights * (expit(odds) - case)) + (_SLOPE_FREEDOM + 1) * gap / (width + gap**2)
+
+    if case.any() and weights[~case].any():
+        slopes = minimize(loss, [knot, 1, 1], jac=True, bounds=[(None, None), (0.05, 20), (0.05, 20)]).x[1:].round(3)
+    return {"slope": float(slopes[0]), "knot": knot, "upper_slope": float(slopes[1])}
+
+
+def _bent_line(curve: Curve, output: np.ndarray) -> np.ndarray:
+    odds, bend = log_odds(output), curve.get("upper_slope", curve["slope"]) - curve["slope"]
+    return curve["slope"] * odds + bend * np.maximum(odds - curve.get("knot", 0), 0)
 
 
 def _isotonic(output: np.ndarray, case: np.ndarray, weights: np.ndarray) -> Curve:
@@ -92,7 +97,7 @@ def _isotonic(output: np.ndarray, case: np.ndarray, weights: np.ndarray) -> Curv
 
 def apply_curve(curve: Curve, output: np.ndarray) -> np.ndarray:
     if "slope" in curve:
-        return expit(curve["intercept"] + curve["slope"] * log_odds(output))
+        return expit(curve["intercept"] + _bent_line(curve, output))
     return np.where(np.isnan(output), np.nan, np.interp(output, curve["x"], curve["y"])) if curve else output
 
 

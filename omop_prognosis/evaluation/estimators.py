@@ -104,26 +104,24 @@ def at_threshold(flagged: np.ndarray, case: np.ndarray, threshold: float | None)
 
 
 def logistic_line(
-    x: np.ndarray, cases: np.ndarray, totals: np.ndarray, fit_slope: bool = True, pull: float = 0.0
+    x: np.ndarray, cases: np.ndarray, totals: np.ndarray, fit_slope: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
     """Intercept and slope of a weighted logistic regression on `x` for each column, by Newton's method.
 
-    `pull` is the precision of a normal prior on a slope of 1. Columns that do not converge give NaN.
+    Columns that do not converge give NaN.
     """
     centre = x.mean()
     x = x - centre
     powers = np.stack([np.ones_like(x), x, x * x])
     line = np.array([[centre], [1.0]])
     if cases.shape[1] > 1:  # resamples lie near the line of their sum, and reach their own in about three steps
-        pooled = _newton(powers, line, cases.sum(axis=1)[:, None], totals.sum(axis=1)[:, None], fit_slope, pull)
+        pooled = _newton(powers, line, cases.sum(axis=1)[:, None], totals.sum(axis=1)[:, None], fit_slope)
         line = pooled if np.isfinite(pooled).all() else line
-    intercept, slope = _newton(powers, np.repeat(line, cases.shape[1], axis=1), cases, totals, fit_slope, pull)
+    intercept, slope = _newton(powers, np.repeat(line, cases.shape[1], axis=1), cases, totals, fit_slope)
     return intercept - slope * centre, slope
 
 
-def _newton(
-    powers: np.ndarray, line: np.ndarray, cases: np.ndarray, totals: np.ndarray, fit_slope: bool, pull: float
-) -> np.ndarray:
+def _newton(powers: np.ndarray, line: np.ndarray, cases: np.ndarray, totals: np.ndarray, fit_slope: bool) -> np.ndarray:
     """`line` holds a starting intercept and slope for each column. A column leaves the loop once it has settled."""
     found, waiting = np.full(line.shape, np.nan), np.arange(line.shape[1])
     observed, spread = powers[:2] @ cases, powers[1].std()
@@ -134,7 +132,6 @@ def _newton(
         expected = totals * risk
         by_intercept, by_slope = observed - powers[:2] @ expected
         flat, mixed, steep = powers @ np.multiply(expected, np.subtract(1, risk, out=risk), out=risk)
-        by_slope, steep = by_slope - pull * (line[1] - 1), steep + pull
         slope_step = (flat * by_slope - mixed * by_intercept) / (flat * steep - mixed**2) if fit_slope else 0 * flat
         step = np.stack([(by_intercept - mixed * slope_step) / flat, slope_step])
         size = np.abs(step[0]) + np.abs(step[1]) * spread

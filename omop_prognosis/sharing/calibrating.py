@@ -37,11 +37,7 @@ def calibrate(
     is_calibrated = model.recalibrated or bundle.manifest.recalibrated
     curves = {
         method: [
-            fit_curve(
-                method, column, labels, horizon, is_sample, model.needs_calibration or bundle.manifest.recalibrated
-            )
-            if model.gives_probability(horizon)
-            else {}
+            fit_curve(method, column, labels, horizon, is_sample) if model.gives_probability(horizon) else {}
             for column, horizon in zip(outputs.T, horizons, strict=True)
         ]
         for method in METHODS
