@@ -5,22 +5,26 @@ from pathlib import Path
 
 from timing import OURS, call, fresh, hospital, process, report
 
-_VOCABULARY, _BATCH = 20_000, 32
-_SIZES = {  # the options of `proq-bert-paper`, and the steps on a CPU and on a GPU
-    "2 layers x 128": ({"size": "laptop", "hidden": 128}, 10, 300),
-    "the paper's size": ({"size": "paper"}, 2, 300),
-}
+_BATCH = 32
+# A title, the options of `proq-bert-paper`, and the steps on a CPU and on a GPU.
+SMALL_SIZE = "2 layers x 128", {"size": "laptop", "hidden": 128}, 10, 100
+PAPER_SIZE = "the paper's size", {"size": "paper"}, 2, 100
 
 
 def pretraining(work: Path) -> None:
+    beside_stock(work, SMALL_SIZE, PAPER_SIZE)
+
+
+def beside_stock(work: Path, *sizes: tuple, patients: int = 20_000) -> None:
     tokens = fresh(work / "tokens")
-    process(work, *OURS, "tokenize", "ckd", "--cdm", hospital(work, 20_000), "--out", tokens)
-    for name, size in _SIZES.items():
+    process(work, *OURS, "tokenize", "ckd", "--cdm", hospital(work, patients), "--out", tokens)
+    for name, *size in sizes:
         (ours, mine), (theirs, stock) = (call(work, one_epoch, tokens, *size, side) for side in ("ours", "stock"))
         count = mine["tokens"]
         note = (
             f"{count / ours.seconds:,.0f} and {count / theirs.seconds:,.0f} real tokens a second on {mine['device']}; "
-            f"mean loss {mine['loss']:.2f} and {stock['loss']:.2f}; stock's batches are {stock['padding']:.0%} padding"
+            f"vocabulary {mine['vocabulary']:,}; mean loss {mine['loss']:.2f} and {stock['loss']:.2f}; stock's "
+            f"batches are {stock['padding']:.0%} padding"
         )
         report(f"Pre-training at {name}", ours, theirs, note)
 
@@ -32,7 +36,8 @@ def one_epoch(tokens: str, options: dict, cpu_steps: int, gpu_steps: int, side: 
     from datasets import Dataset
 
     import omop_prognosis as op
-    from omop_prognosis.training.lean import LeanTrainer, Rows
+    from omop_prognosis.training.devices import gpu_settings
+    from omop_prognosis.training.lean import LeanTrainer, OneDeviceArguments, Rows
     from omop_prognosis.training.trainer import Job
 
     gpu, tokenized, registry = torch.cuda.is_available(), op.Tokenized(Path(tokens)), op.Registry()
@@ -42,7 +47,7 @@ def one_epoch(tokens: str, options: dict, cpu_steps: int, gpu_steps: int, side: 
     tokenizer, shape = registry.build("tokenizer", {"use": "proq"}).load(tokenized.tokenizer_folder), model.shape
     config = model.config(
         tokenizer,
-        vocab_size=_VOCABULARY,
+        vocab_size=len(tokenizer),
         num_hidden_layers=shape.layers,
         num_attention_heads=shape.heads,
         hidden_size=shape.hidden,
@@ -64,13 +69,14 @@ def one_epoch(tokens: str, options: dict, cpu_steps: int, gpu_steps: int, side: 
             positions.append(batch["input_ids"].numel())
             return batch
 
-        arguments = transformers.TrainingArguments(
+        arguments = OneDeviceArguments(
             out,
             num_train_epochs=1,
             per_device_train_batch_size=_BATCH,
             learning_rate=shape.learning_rate,
             warmup_steps=0.05,
             bf16=gpu,
+            train_sampling_strategy="group_by_length",
             save_strategy="no",
             report_to="none",
         )
@@ -85,11 +91,13 @@ def one_epoch(tokens: str, options: dict, cpu_steps: int, gpu_steps: int, side: 
         on_epoch_end = on_epoch_begin
 
     trainer.add_callback(Clock())
-    loss, count = trainer.train().training_loss, sum(records["length"])
+    with gpu_settings():  # stock is spared cuDNN's planning too
+        loss, count = trainer.train().training_loss, sum(records["length"])
     return {
         "seconds": marks[-1] - marks[0],
         "loss": loss,
         "tokens": count,
+        "vocabulary": len(tokenizer),
         "padding": 1 - count / max(sum(positions), count),
         "device": torch.cuda.get_device_name() if gpu else "the CPU",
     }

@@ -11,13 +11,11 @@ BESIDE_BASELINES = {
     "meds-etl": "peers:meds_etl",
     "cehrbert-data": "peers:cehrbert_data",
     "pretraining": "pretraining:pretraining",
-    "tasks": "tasks:tasks",
-    "covid-search": "resampling:covid_search",
-    "predict": "scoring:predict",
-    "startup": "startup:startup",
+    "scoring": "scoring:scoring",
     "bootstrap": "resampling:bootstrap",
 }
-BENCHMARKS = BESIDE_BASELINES | {name: f"commands:{name}" for name in ("small", "large", "dense", "scale")}
+BENCHMARKS = BESIDE_BASELINES | {name: f"{name}:{name}" for name in ("gpu", "startup")}
+BENCHMARKS |= {name: f"commands:{name}" for name in ("small", "large", "dense", "scale")}
 
 if len(sys.argv) < 2 or set(sys.argv[2:]) - set(BENCHMARKS):
     sys.exit(f"{__doc__}\nNames: {', '.join(BENCHMARKS)}. With none, the first {len(BESIDE_BASELINES)} run.")

@@ -1,16 +1,12 @@
 """How soon the command line answers."""
 
-import sys
 from pathlib import Path
 
-from timing import OURS, Cost, process, report
+from timing import OURS, process
 
 
 def startup(work: Path) -> None:
-    def best(*arguments: object, fails: bool = False) -> Cost:
-        return min((process(work, *arguments, fails=fails) for _ in range(3)), key=lambda cost: cost.seconds)
-
-    baseline = best(sys.executable, "-c", "from transformers import Trainer")
-    report("`--help`, beside importing `Trainer`", best(*OURS, "--help"), baseline)
-    report("`plugins`", best(*OURS, "plugins"), baseline)
-    report("a mistyped study", best(*OURS, "run", "cdk", "--cdm", "x", "--out", "y", fails=True), baseline)
+    mistyped = ["run", "cdk", "--cdm", "x", "--out", "y"]
+    for title, arguments in {"`--help`": ["--help"], "`plugins`": ["plugins"], "a mistyped study": mistyped}.items():
+        costs = (process(work, *OURS, *arguments, fails=arguments is mistyped) for _ in range(3))
+        print(f"| {title} | {min(costs, key=lambda cost: cost.seconds)} | | | |", flush=True)

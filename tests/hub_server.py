@@ -55,6 +55,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer_for(self, name, repo, rest, body):
         hub, files = self.server, repo["files"]
+        if asked := re.match(r"/(?:revision|tree|resolve)/([0-9a-f]{40})", rest):
+            files = hub.commits[asked[1]]
         if rest.startswith("/preupload"):
             paths = [file["path"] for file in json.loads(body)["files"]]
             modes = [
@@ -79,6 +81,7 @@ class Handler(BaseHTTPRequestHandler):
                     files[value["path"]] = (
                         hub.blobs[value["oid"]] if key == "lfsFile" else base64.b64decode(value["content"])
                     )
+            hub.commits[revision(files)] = dict(files)
             return self.reply({"commitUrl": f"{hub.url}/{name}/commit/{revision(files)}", "commitOid": revision(files)})
         if rest.startswith("/tree"):
             return self.reply(
@@ -102,6 +105,7 @@ class Handler(BaseHTTPRequestHandler):
 def running_hub(home):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.url, hub.repos, hub.blobs, hub.requests, hub.drop = f"http://127.0.0.1:{hub.server_port}", {}, {}, [], None
+        hub.commits = {}
         hub.env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HOME": str(home), "NO_PROXY": "127.0.0.1"}
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         yield hub

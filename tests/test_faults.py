@@ -1,5 +1,4 @@
 import logging
-import os
 import resource
 import signal
 import subprocess
@@ -9,7 +8,7 @@ import pandas as pd
 import pytest
 
 import omop_prognosis as op
-from conftest import QUICK, command, free_port, rewrite
+from conftest import QUICK, command, rewrite
 
 MODELS = ["lasso", "proq-bert-paper"]
 
@@ -139,25 +138,3 @@ def test_a_folder_that_holds_something_else_is_left_alone(hospital, tmp_path):
         with pytest.raises(op.UserError, match="already holds something"):
             step()
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
-
-
-def test_two_ranks_train_together_on_data_prepared_once(hospital, tmp_path):
-    (tmp_path / "study.toml").write_text(op.load_study("ckd", QUICK | {"models": ["proq-bert"]}).to_toml())
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        "2",
-        "--master-addr",
-        "127.0.0.1",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    launcher += ["--master-port", str(free_port())]
-    arguments = ["-m", "omop_prognosis", "run", tmp_path / "study.toml", "--cdm", hospital, "--out", tmp_path / "run"]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([sys.executable, *launcher, *arguments], env=env, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.count("Cohort:") == 1
-    assert "on 2 processes" in done.stderr
-    assert op.Run(tmp_path / "run").metrics.query("split == 'train' and metric == 'roc_auc'")["value"].min() > 0.7

@@ -32,7 +32,8 @@ def test_the_model_contract(name, every_model, timelines):
     published = every_model.predictions.query("model == @name").pivot(
         index="person_id", columns="horizon", values="risk"
     )
-    np.testing.assert_allclose(risks, published.reindex(timelines.samples["person_id"]), atol=1e-5)
+    given = risks[:, ~np.array(bundle.lacks_events)]
+    np.testing.assert_allclose(given, published.reindex(timelines.samples["person_id"]), atol=1e-5)
     assert np.nanstd(risks[:, -1]) > 0
     if name != "proq-bert-paper":
         assert not (np.diff(risks) < 0).any()
@@ -172,17 +173,6 @@ def test_hazards_recover_the_cumulative_incidence_under_censoring():
     np.testing.assert_allclose(head.log_risks(torch.tensor(best)[None]).exp()[0], wanted, atol=0.004)
 
 
-def test_a_gpu_trains_in_bf16(monkeypatch, tmp_path):
-    from omop_prognosis.training import trainer
-
-    monkeypatch.setattr(trainer, "TrainingArguments", dict)
-    job = trainer.Job("", None, None, None, None, None, tmp_path, 1, 1, 1, 1e-3, 0, 0)
-    for gpu in (True, False):
-        monkeypatch.setattr(torch.cuda, "is_available", lambda gpu=gpu: gpu)
-        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
-        assert (job.arguments()["bf16"], job.arguments()["use_cpu"]) == (gpu, not gpu)
-
-
 def test_training_stops_early_and_keeps_the_best_epoch(hospital, tmp_path):
     options = QUICK["options.proq-bert"] | {
         "pretrain_epochs": 0,
@@ -263,9 +253,12 @@ def test_the_ckd_paper_protocol(hospital, tmp_path):
     wanted = metrics.roc_auc_score((rows["status"] == "event") & (rows["days"] <= 1460), rows["risk"])
     assert exact.query("lookback == 180 and horizon == 1460")["value"].item() == pytest.approx(wanted)
     first, second = (pd.read_csv(run.path / "tables" / f"table{number}.csv") for number in (1, 2))
-    assert float(first["ROC-AUC"].iloc[-1]) == pytest.approx(exact.query("horizon == 1460")["value"].mean(), abs=1e-4)
+    mean, owners = exact.query("horizon == 1460")["value"].mean(), pd.read_csv(run.path / "patients/tables/table1.csv")
+    assert owners["ROC-AUC"].iloc[-1] == pytest.approx(mean, abs=1e-4)
+    assert float(first["ROC-AUC"].iloc[-1]) == pytest.approx(mean, abs=6e-4)  # from values rounded for sharing
     assert second.columns[2:9].tolist() == ["ROC-AUC", "PR-AUC", "Accuracy", "Specificity", "Precision", "Recall", "F1"]
-    assert "already in stage 5 on day 0" in (run.path / "report.html").read_text()
+    for sentence in ("already in stage 5 on day 0", "Death censored follow-up.", "of them for death"):
+        assert sentence in (run.path / "report.html").read_text()
     with pytest.raises(op.UserError, match="looks ahead"):
         op.predict(run.path, hospital)
 

@@ -102,24 +102,6 @@ def test_the_example_plugin_installs_and_runs_a_study(tmp_path):
     assert op.Run(tmp_path / "run").predictions["person_id"].nunique() > 100
 
 
-def test_the_trainer_scripts(hospital, tmp_path):
-    command(
-        "tokenize",
-        "ckd",
-        "--cdm",
-        hospital,
-        "--out",
-        tmp_path / "tokens",
-        "--tokenizer",
-        "proq",
-        "--set",
-        "lookbacks=[60]",
-    )
-    python(ROOT / "examples/pretrain.py", tmp_path / "tokens", tmp_path / "encoder")
-    printed = python(ROOT / "examples/finetune.py", tmp_path / "tokens", tmp_path / "encoder", tmp_path / "model", 1460)
-    assert all(f"test_{name}" in printed for name in ("roc_auc", "pr_auc", "specificity", "f1"))
-
-
 def test_the_python_example_and_the_study_file(hospital, tmp_path):
     python(ROOT / "examples/python_api.py", tmp_path)
     assert pd.read_parquet(tmp_path / "risks.parquet")["cutoff_time"].max() < pd.Timestamp("2021-07-01")

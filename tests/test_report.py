@@ -145,7 +145,7 @@ def test_explain_gives_the_runs_own_risks(every_model, hospital, tmp_path):
     risks = every_model.predictions.query("model == 'xgboost'")
     person = risks.loc[risks["risk"].idxmax(), "person_id"]
     found = op.explain(every_model.path / "models/xgboost", hospital, person, tmp_path / "one.png")
-    assert found.risks.tolist() == pytest.approx(risks.query("person_id == @person")["risk"].tolist())
+    assert found.risks.dropna().tolist() == pytest.approx(risks.query("person_id == @person")["risk"].tolist())
     assert {"LAB:egfr", "LAB:creatinine"} & set(found.drivers.index[:3])
     with pytest.raises(op.UserError, match="not in the person table"):
         op.explain(every_model.path / "models/xgboost", hospital, 10**9, tmp_path / "nobody.png")

@@ -12,9 +12,11 @@ import pandas as pd
 import pytest
 
 import omop_prognosis as op
+from cdms import FEW_EPOCHS, Clinic, study
 from conftest import QUICK, command, rewrite, shared
-from hub_server import TOKEN, running_hub
+from hub_server import TOKEN, revision, running_hub
 from omop_prognosis.testing import TinyCdm
+from stored_risks import STORED
 
 KEY = ["person_id", "model", "horizon"]
 
@@ -83,28 +85,85 @@ print(type(model).__name__, model.config.id2label[1], list(model(**inputs).logit
     assert done.stdout.strip() == "BertForSequenceClassification event by day 1460 [1, 2] False", done.stderr
 
 
-def test_a_borrowed_encoder_says_whether_it_saw_the_test_patients(hub, hospital, tmp_path):
-    encoder = op.pretrain(op.load_study("ckd", QUICK), hospital, tmp_path / "encoder")
-    labels = pd.read_parquet(encoder / "patients/labels.parquet")
-    seen = pd.read_parquet(encoder / "patients/pretraining.parquet")["person_id"]
+def test_patients_are_recognised_from_a_hub_id_although_no_id_was_sent(hub, tmp_path):
+    home = Clinic(600).write(tmp_path / "home")
+    plan = study(models=["proq-bert"], seed=1, **{"options.proq-bert": FEW_EPOCHS})
+    encoder = op.pretrain(plan, home, tmp_path / "encoder")
+    labels, seen = op.Run(encoder).labels, pd.read_parquet(encoder / "patients/pretraining.parquet")["person_id"]
     assert set(labels["split"][labels["person_id"].isin(seen)]) == {"train"}
-
-    other = {"outcome": {"use": "death"}, "seed": 1, "models": ["proq-bert"], "options.proq-bert.encoder": str(encoder)}
-    run = op.run(op.load_study("ckd", QUICK | other), hospital, tmp_path / "local")
-    overlap = run.labels.query("split == 'test'")["person_id"].isin(seen).sum()
-    assert f"pre-trained on {overlap} of this study" in (run.path / "report.html").read_text()
-
     command("push", encoder, "ward/encoder", env=hub.env)
     assert not any("patients" in name for name in hub.repos["ward/encoder"]["files"])
-    arguments = ["--cdm", hospital, "--out", tmp_path / "remote", "--set", "options.proq-bert.encoder=ward/encoder"]
-    assert "cannot be checked" in command("run", run.path / "study.toml", *arguments, env=hub.env).stderr
+
+    (tmp_path / "study.toml").write_text(op.load_study(plan, {"seed": 0, "split.test": 0.4}).to_toml())
+    arguments = ["--cdm", home, "--out", tmp_path / "run", "--set", "options.proq-bert.encoder=ward/encoder"]
+    command("run", tmp_path / "study.toml", *arguments, env=hub.env)
+    tested = op.Run(tmp_path / "run").labels.query("split == 'test'")["person_id"]
+    assert len(tested) > 50
+    assert not tested.isin(seen).any()
+    assert f"ward/encoder@{revision(hub.repos['ward/encoder']['files'])}" in (tmp_path / "run/study.toml").read_text()
+
+    command("push", tmp_path / "run/models/proq-bert", "ward/model", env=hub.env)
+    command("validate", "ward/model", "--cdm", home, "--out", tmp_path / "again", env=hub.env)
+    assert (
+        not op.Run(tmp_path / "again")
+        .labels["person_id"]
+        .isin(labels["person_id"][~labels["person_id"].isin(tested)])
+        .any()
+    )
+
+
+def test_a_hub_id_never_serves_an_earlier_push_unasked_and_outputs_name_the_commit(hub, tmp_path):
+    cdm = Clinic(300).write(tmp_path / "cdm")
+    commits, arguments = [], ["--cdm", cdm, "--out", tmp_path / "risks.csv"]
+    for horizon in (300, 400):
+        run = op.run(study(horizons=[horizon]), cdm, tmp_path / str(horizon))
+        command("push", run.path / "models/last-egfr", "ward/ckd", env=hub.env)
+        commits.append(f"ward/ckd@{revision(hub.repos['ward/ckd']['files'])}")
+    for name, wanted in (("ward/ckd", [400, commits[1]]), (commits[0], [300, commits[0]])):
+        command("predict", name, *arguments, env=hub.env)
+        assert pd.read_csv(tmp_path / "risks.csv")[["horizon", "revision"]].iloc[0].tolist() == wanted
+    expired = hub.env | {"HF_TOKEN": "hf_expired"}
+    assert "refused the token" in command("predict", "ward/ckd", *arguments, env=expired, fails=True).stderr
+    command("validate", commits[0], "--cdm", cdm, "--out", tmp_path / "again", env=hub.env)
+    assert all(commits[0] in (tmp_path / "again" / name).read_text() for name in ("report.html", "run.json"))
+
+
+@pytest.mark.parametrize("name", ["ensemble", "proq-bert"])
+def test_a_damaged_or_swapped_file_is_refused_by_name(name, every_model, tmp_path):
+    model = shutil.copytree(every_model.path / "models" / name, tmp_path / "model")
+    manifest = op.load_model(model).manifest
+    assert {"omop-prognosis", "torch", "xgboost"} <= set(manifest.versions)
+    for file in manifest.files:
+        whole = (model / file).read_bytes()
+        for damaged in (whole[: len(whole) // 2], whole[:-9] + b"\1" * 9):
+            (model / file).write_bytes(damaged)
+            for step in (op.load_model, lambda model: op.push(model, "ward/ckd", dry_run=True)):
+                with pytest.raises(op.UserError, match=re.escape(f"{file} is damaged")):
+                    step(model)
+        (model / file).write_bytes(whole.replace(b"\n", b"\r\n") if file.endswith(".toml") else whole)
+    assert op.load_model(model).name == name  # Git's line ends are no damage
+
+
+def test_a_bundle_of_format_1_is_checked_as_far_as_can_be_and_sends_no_local_path(hub, tmp_path):
+    model = shutil.copytree(STORED[0] / "models/proq-bert", tmp_path / "model")
+    text = (model / "study.toml").read_text()
+    (model / "study.toml").write_text(
+        text.replace("[options.proq-bert]", '[options.proq-bert]\nencoder = "/home/me/mine"')
+    )
+    assert "exact values" in command("push", model, "ward/old", "--public", env=hub.env, fails=True).stderr
+    command("push", model, "ward/old", env=hub.env)
+    assert b'encoder = "(a local folder)"' in hub.repos["ward/old"]["files"]["study.toml"]
+    for file in ("model.safetensors", "config.json"):
+        os.truncate(model / file, 200)
+        with pytest.raises(op.UserError, match=f"{file} is damaged"):
+            op.load_model(model)
 
 
 def test_a_newer_format_or_a_missing_plugin_says_what_to_install(every_model, tmp_path):
     model = shutil.copytree(every_model.path / "models/lasso", tmp_path / "lasso")
     manifest = json.loads((model / "bundle.json").read_text())
     for change, message in (
-        ({"format": 2, "novelty": 1}, "Install a newer release"),
+        ({"format": 3, "novelty": 1}, "Install a newer release"),
         ({"packages": {"cohort/sepsis": "acme-sepsis"}}, "Install the package acme-sepsis"),
         ({"files": ["../../secret.json"]}, "lacks"),
     ):
@@ -168,11 +227,11 @@ def test_validate_reports_what_the_site_lacks_and_a_site_file_mends_it(covid_run
             step(model, bare, tmp_path / "refused.csv")
 
 
-def test_validating_a_run_leads_with_the_model_that_it_chose(covid_run, hospital, tmp_path):
+def test_validating_a_run_leads_with_the_model_that_it_chose(covid_run, partner, tmp_path):
     def headline(run):
         return re.search(r"\S+ is the best of 2 models", (run.path / "report.html").read_text())[0]
 
-    assert headline(op.validate(covid_run.path, hospital, tmp_path)) == headline(covid_run)
+    assert headline(op.validate(covid_run.path, partner, tmp_path)) == headline(covid_run)
 
 
 def test_recalibration_is_judged_on_other_patients(every_model, tmp_path):
@@ -195,10 +254,10 @@ def test_recalibration_is_judged_on_other_patients(every_model, tmp_path):
 
 
 def test_predict_as_of_scores_the_latest_cutoff_and_gives_everyone_else_a_reason(hospital, tmp_path):
-    study = op.load_study("ckd-monitor", QUICK | {"horizons": [365, 1460], "models": ["last-egfr", "kfre"]})
-    run = op.run(study, hospital, tmp_path / "run")
+    plan = op.load_study("ckd-monitor", QUICK | {"horizons": [365, 1460], "models": ["last-egfr", "kfre"]})
+    run = op.run(plan, hospital, tmp_path / "run")
     cdm = TinyCdm()
-    for person in range(1, 7):
+    for person in range(1, 9):
         cdm.person(person).lab(person, "egfr", "2018-01-01", 40).lab(
             person, "egfr", "2018-06-01", 70 if person == 6 else 40
         )
@@ -206,20 +265,28 @@ def test_predict_as_of_scores_the_latest_cutoff_and_gives_everyone_else_a_reason
         1, "2020-08-01"
     )  # the last two are to come
     cdm.death(3, "2020-01-01").condition(4, 193782, "2019-01-01").lab(5, "egfr", "2020-05-01", 12)
+    cdm.lab(7, "egfr", "2020-04-01", 12).death(7, "2020-05-01")
+    cdm.lab(8, "egfr", "2019-04-01", 12).lab(8, "egfr", "2019-08-01", 12).death(8, "2020-05-01")
     del cdm.tables["observation_period"]
     found = op.predict(
         run.path / "models/last-egfr", cdm.write(tmp_path / "cdm"), tmp_path / "risks.csv", as_of=date(2020, 6, 1)
     )
     scored = [(row.person_id, str(row.cutoff_time.date()), row.horizon) for row in found.risks.itertuples()]
-    assert scored == [(1, "2020-05-01", 365), (1, "2020-05-01", 1460), (2, "2018-06-01", 1460)]
+    assert scored == [(1, "2020-05-01", 365), (1, "2020-05-01", 1460)]
     assert pd.read_csv(tmp_path / "risks.unscored.csv").set_index("person_id")["reason"].to_dict() == {
-        2: "the horizon has already passed",
+        2: "their newest record by the cutoff is over a year old",
         3: "follow-up had already ended: death",
         4: "follow-up had already ended: ESRD, dialysis or transplant",
         5: "eGFR below 15 on the index day",
         6: "does not meet the rule of entry: eGFR below 60 for 90 days",
+        7: "follow-up had already ended: death",
+        8: "follow-up had already ended: death",
     }
-    assert pd.read_csv(tmp_path / "risks.csv").columns.tolist() == run.predictions.columns.drop("split").tolist()
+    assert pd.read_csv(tmp_path / "risks.csv").columns.tolist() == [
+        *run.predictions.columns.drop("split"),
+        "window_end",
+        "input_age_days",
+    ]
     assert op.predict(run.path / "models/kfre", tmp_path / "cdm").risks.empty  # it only ranks at these horizons
     assert op.predict(run.path, tmp_path / "cdm", tmp_path / "none.parquet", as_of="2001-01-01").risks.empty
     with pytest.raises(op.UserError, match="already holds something other"):

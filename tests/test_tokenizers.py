@@ -13,7 +13,7 @@ from conftest import rewrite
 from omop_prognosis.testing import TinyCdm, check_tokenizer, timelines_of
 
 REGISTRY = op.Registry()
-PEOPLE = range(1, 21)
+PEOPLE = range(1, 101)
 
 
 def tokenizer(name, **options):
@@ -26,18 +26,18 @@ def words(fitted, timelines):
 
 @pytest.fixture(scope="module")
 def story(tmp_path_factory):
-    """Twenty people with the same story, so that its codes are common enough for a vocabulary."""
+    """A hundred people with the same story, so that its codes are common enough for a vocabulary."""
     cdm = TinyCdm()
     for person in PEOPLE:
         clinic, stay = {"visit_occurrence_id": 2 * person}, {"visit_occurrence_id": 2 * person + 1}
         cdm.person(person).visit(person, "2019-01-01 09:00:00", "2019-01-01 11:00:00", 9202, **clinic)
         cdm.condition(person, 12, "2019-01-01 09:00:00", **clinic)
-        cdm.lab(person, "creatinine", "2019-01-01 09:04:59", person, **clinic)
+        cdm.lab(person, "creatinine", "2019-01-01 09:04:59", person / 5, **clinic)
         cdm.record("drug_exposure", person, 123, "2019-01-01 09:10:00", **clinic)
         cdm.record("procedure_occurrence", person, 1000 + person, "2019-01-10 09:00:00")
         cdm.visit(person, "2020-03-01 08:00:00", "2020-03-09 08:00:00", **stay)
         cdm.condition(person, 12, "2020-03-01 08:00:00", **stay)
-        cdm.lab(person, "creatinine", "2020-03-01 09:00:00", 88.4 * person, "umol/L", **stay)
+        cdm.lab(person, "creatinine", "2020-03-01 09:00:00", 88.4 * person / 5, "umol/L", **stay)
         cdm.lab(person, "creatinine", "2020-03-02", 1, **stay)
     with timelines_of(
         cdm.write(tmp_path_factory.mktemp("story")), dict.fromkeys(PEOPLE, "2020-03-02 20:00")
@@ -46,7 +46,7 @@ def story(tmp_path_factory):
 
 
 def test_the_papers_sequence(story):
-    assert words(tokenizer("proq").fit(story), story)[6] == (
+    assert words(tokenizer("proq").fit(story), story)[34] == (
         "[CLS] [MALE] [SEP] [AGE_68] [OUTPATIENT_START] [CONDITION] CONDITION:12 [LAB] LAB:creatinine [Q4] "
         "[TIME_5m-15m] [DRUG] DRUG:123 [OUTPATIENT_END] [SEP] [AGE_68] [TIME_1w-2w] [PROCEDURE] [UNK] "
         "[SEP] [AGE_69] [INPATIENT_START] [TIME_6mt] [TIME_6mt] [LAB] LAB:creatinine [Q4]"
@@ -54,14 +54,14 @@ def test_the_papers_sequence(story):
 
 
 def test_a_long_record_keeps_its_newest_whole_events(story):
-    assert words(tokenizer("proq", max_length=25).fit(story), story)[6].startswith(
+    assert words(tokenizer("proq", max_length=25).fit(story), story)[34].startswith(
         "[CLS] [MALE] [SEP] [AGE_68] [OUTPATIENT_START] [LAB] LAB:creatinine [Q4] [TIME_5m-15m]"
     )
-    assert words(tokenizer("proq", max_length=16).fit(story), story)[6] == (
+    assert words(tokenizer("proq", max_length=16).fit(story), story)[34] == (
         "[CLS] [MALE] [SEP] [AGE_68] [PROCEDURE] [UNK] [SEP] [AGE_69] [INPATIENT_START] [TIME_6mt] [TIME_6mt] "
         "[LAB] LAB:creatinine [Q4]"
     )
-    assert "LAB" not in words(tokenizer("proq", labs=False).fit(story), story)[6]
+    assert "LAB" not in words(tokenizer("proq", labs=False).fit(story), story)[34]
 
 
 def test_the_cehr_sequence(story):

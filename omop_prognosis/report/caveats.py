@@ -19,10 +19,10 @@ def caveats(study: Study, labels: pd.DataFrame) -> list[str]:
     lost = labels[~Labels.of(labels).known(design.horizons[-1])]
     if design.censored == "drop" and len(lost):
         dead = int((lost["cause"] == "death").sum())
+        deaths = f", {shown_roughly(dead)} of them for death" if dead else ""
         found.append(
-            f"In round numbers, {shown_roughly(len(lost))} samples that were censored by day {design.horizons[-1]:g} are "
-            f"dropped at that horizon{f', {shown_roughly(dead)} of them for death' * bool(dead)}. That overstates risk, "
-            "and a clinic cannot know whom to drop."
+            f"In round numbers, {shown_roughly(len(lost))} samples that were censored by day {design.horizons[-1]:g} "
+            f"are dropped at that horizon{deaths}. That overstates risk, and a clinic cannot know whom to drop."
         )
     if design.max_missing is not None:
         found.append(

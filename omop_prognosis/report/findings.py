@@ -152,8 +152,8 @@ class Findings:
                 else "these data cannot tell the two apart"
             )
             lines.append(
-                f"On the patients that both scored, its ROC-AUC differs from that of its strongest rival, {rival.model}, by "
-                f"{estimate(gap)}: {reading}."
+                "On the patients that both scored, its ROC-AUC differs from that of its strongest rival, "
+                f"{rival.model}, by {estimate(gap)}: {reading}."
             )
         return [*lines, self._calibration(split)]
 
@@ -173,7 +173,7 @@ class Findings:
         if faults:
             reading = f"It is not calibrated: its risks are {faults}"
         elif events < _EVENTS_TO_JUDGE:
-            reading = f"There are too few events to judge its calibration: {events:,.0f}, where {_EVENTS_TO_JUDGE} are advised"
+            reading = f"There are too few events to judge calibration: {events:.0f}, of the {_EVENTS_TO_JUDGE} advised"
         elif bounds.min() < 1 / _NEAR_IDEAL or bounds.max() > _NEAR_IDEAL:
             reading = f"For this model, {events:,.0f} are too few events to judge calibration"
         else:

@@ -93,8 +93,8 @@ def _predictors(findings: Findings) -> str:
     lookbacks = sorted({one.lookback for one in findings.scores})
     pretrained = {bundle.name: None for bundle in findings.bundles if bundle.model.pretrains}
     return _joined(
-        f"To score a sample, a model saw records from the {' or '.join(map(days, lookbacks))} before its cutoff, earlier "
-        "history where the feature set asks for it, and nothing after the cutoff.",
+        f"To score a sample, a model saw records from the {' or '.join(map(days, lookbacks))} before its cutoff, "
+        "earlier history where the feature set asks for it, and nothing after the cutoff.",
         pretrained
         and f"The training of {listed(pretrained)} could also read training patients' records of other dates.",
         "A record with no time of day counted as known at the end of its day, and a diagnosis of an inpatient stay at "
@@ -114,7 +114,7 @@ def _division(findings: Findings) -> str:
             "The models were developed on other patients of this database."
             if findings.is_development_database
             else "The models were developed beforehand.",
-            "About half the patients, drawn at random, refitted their calibration and thresholds, and the rest judged them."
+            "A random half of the patients refitted their calibration and thresholds, and the rest judged them."
             if findings.is_recalibration
             else "They were applied with nothing refitted.",
         )
@@ -128,8 +128,8 @@ def _division(findings: Findings) -> str:
     how = f"Patients were divided {at_random}."
     if split.date:
         how = (
-            f"Patients whose first cutoff was on or after {split.date.day} {split.date:%B %Y} were the test set. Records "
-            f"and follow-up of the others were cut at that date, and gave a training set and {aside}."
+            f"Patients whose first cutoff was on or after {split.date.day} {split.date:%B %Y} were the test set. "
+            f"Records and follow-up of the others were cut at that date, and gave a training set and {aside}."
         )
     elif (labels["split"] == "external").any():
         inside = labels[labels["split"] != "external"].drop_duplicates("person_id")["care_site_id"]
@@ -143,7 +143,7 @@ def _division(findings: Findings) -> str:
         )
     elif split.use == "site":
         how += " No other care site had patients, so there is no external set."
-    return f"{how} Whatever was fitted, calibration and thresholds included, was fitted without the patients that tested it."
+    return f"{how} Nothing, not even a calibration or a threshold, was tested on the patients that it was fitted to."
 
 
 def _models(findings: Findings) -> str:
@@ -167,14 +167,12 @@ def _calibration(findings: Findings) -> str:
         if ranks := [
             f"{day:g}" for day, gives in zip(bundle.horizons, bundle.is_probability, strict=True) if not gives
         ]:
-            why = (
-                "" if not all(map(bundle.model.gives_probability, bundle.horizons)) else ", for lack of events by then"
-            )
+            why = ", for lack of events by then" * all(map(bundle.model.gives_probability, bundle.horizons))
             said.setdefault(f"At {listed(ranks)} days, {{}} only ranked patients{why}.", {})[bundle.name] = None
     return _joined(
         *(sentence.replace("{}", listed(names)) for sentence, names in sorted(said.items(), reverse=True)),
-        "A model's own threshold is the mean, over resamples of the patients held out for it, of the threshold with the "
-        "greatest Youden index.",
+        "A model's own threshold is the mean, over resamples of the patients held out for it, of the threshold with "
+        "the greatest Youden index.",
     )
 
 

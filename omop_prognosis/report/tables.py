@@ -101,7 +101,7 @@ def characteristics(findings: Findings, by_outcome: bool = False) -> pd.DataFram
 
 
 def averages(metrics: pd.DataFrame, split: str, by: str) -> pd.DataFrame:
-    """Means over the tasks that have a ROC-AUC in `metrics`. One with a hidden part is hidden: it would give that back."""
+    """Means over the tasks that have a ROC-AUC. One with a hidden part is hidden, since it would give that back."""
     rows, title = [], {"horizon": "Follow-up (days)", "lookback": "Assessment (days)"}[by]
     for (value, model), found in where(metrics, split=split).groupby([by, "model"]):
         tasks = found.pivot(index=["horizon", "lookback"], columns="metric", values="value")

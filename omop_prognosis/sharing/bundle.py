@@ -118,13 +118,20 @@ class Bundle:
         return "sigmoid" if self.manifest.method == "none" and self.model.needs_calibration else self.manifest.method
 
     @property
+    def lacks_events(self) -> list[bool]:
+        """For each horizon, whether it gives no risk only because too few patients had had the event by then."""
+        return [
+            self.model.gives_probability(horizon)
+            and (horizon in self.manifest.too_few_events or (self.model.needs_calibration and not curve))
+            for horizon, curve in zip(self.horizons, self._curves(self.method), strict=True)
+        ]
+
+    @property
     def is_probability(self) -> list[bool]:
         """For each horizon, whether the output is a risk. Where it is not, it only ranks patients."""
         return [
-            self.model.gives_probability(horizon)
-            and horizon not in self.manifest.too_few_events
-            and bool(curve or not self.model.needs_calibration)
-            for horizon, curve in zip(self.horizons, self._curves(self.method), strict=True)
+            self.model.gives_probability(horizon) and not lacks
+            for horizon, lacks in zip(self.horizons, self.lacks_events, strict=True)
         ]
 
     def _curves(self, method: str) -> list[Any]:
@@ -168,5 +175,5 @@ class Bundle:
         return np.where(np.isnan(outputs), np.nan, risks)
 
     def risks(self, timelines: Timelines) -> np.ndarray:
-        """A row for each sample, a column for each horizon."""
+        """A row for each sample, a column for each horizon. See `is_probability` for those that are risks."""
         return self.calibrated(self.outputs(timelines))

@@ -32,7 +32,7 @@ def calibrate(
     too_few_events: set[float],
     is_sample: bool = False,
 ) -> None:
-    """Set a bundle's curves, thresholds and timing of events from held-out `outputs`. See `fit_curve` for `is_sample`."""
+    """Set a bundle's curves, thresholds and timing of events from held-out `outputs`, as `fit_curve` takes them."""
     model, horizons = bundle.model, bundle.horizons
     is_calibrated = model.recalibrated or bundle.manifest.recalibrated
     curves = {

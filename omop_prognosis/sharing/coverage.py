@@ -32,7 +32,7 @@ def _unknown_share(census: Census, inputs: Iterable[str] | None) -> float:
 
 
 def _centiles(census: Census, name: str) -> list[float] | None:
-    """The 10th, 50th and 90th, if there are twenty people. Below a hundred, the outer two are those of the tenth person."""
+    """The 10th, 50th and 90th, given twenty people. Below a hundred, the outer two stay ten people from the ends."""
     if not census.is_numeric(name) or np.isnan(median := (histogram := census.histograms[name]).median()):
         return None
     tail = max(_SHARES[0], 10 / histogram.people)

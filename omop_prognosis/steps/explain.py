@@ -71,7 +71,7 @@ def explain(
         )
         content = figures.rendered(figure, "svg" if kind == "html" else kind)
     if kind == "html":
-        headline = f"The risk within {days(bundle.horizons[last])} of the index{since}{',' * bool(since)} is {risks[last]:.1%}."
+        headline = f"The risk within {days(bundle.horizons[last])} of the index is {risks[last]:.1%}{since}."
         description = bundle.study.design.description
         content = render(
             "patient.html", person=person, description=description, headline=headline, picture=embedded(content)

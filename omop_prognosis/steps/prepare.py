@@ -167,12 +167,12 @@ class Prepared:
         if min(cases, controls) < FEWEST_EVENTS or not validating:
             raise UserError(
                 f"{where} has {len(labels)} samples: {cases} with the event by day {longest:g}, {controls} without "
-                f"it, and {validating} for validation. Training needs {FEWEST_EVENTS} people with and without. Use more "
-                "patients or a longer horizon."
+                f"it, and {validating} for validation. Training needs {FEWEST_EVENTS} people with and without. "
+                "Use more patients or a longer horizon."
             )
 
     def attrition(self, analysed: bool = False) -> pd.DataFrame:
-        """The flow chart. If `analysed`, it goes on to those whom the study drops as censored by its longest horizon."""
+        """The flow chart. If `analysed`, it also has those whom the study drops as censored at its last horizon."""
         steps, horizon = list(self.selection.steps), self.study.design.horizons[-1]
         if analysed and self.study.design.censored == "drop":
             people = self.labels["person_id"][self.outcomes.known(horizon)].nunique()

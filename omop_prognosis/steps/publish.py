@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
 from omop_prognosis.cdm import audit
@@ -40,7 +42,10 @@ def publish(
     """`coverage` is given when the models were developed beforehand, and are being validated."""
     design, labels = prepared.study.design, prepared.labels
     samples = labels[["person_id", "cutoff_time", "split"]]
-    predictions = pd.concat([long_form(samples, one, design.horizons) for one in scores])
+    predictions = pd.concat(
+        long_form(samples, replace(one, risk=np.where(bundle.lacks_events, np.nan, one.risk)), design.horizons)
+        for bundle, one in zip(bundles, scores, strict=True)
+    )
     write_patients(predictions, folder.patients / "predictions.parquet")
 
     log.info("Evaluating.")

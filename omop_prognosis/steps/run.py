@@ -158,8 +158,8 @@ def pretrain(study: StudyLike, cdm: Source, out: Source, site: SiteFile = None, 
                 bundle = Bundle.create(made, study, name, kind="encoder", development=[Development.of_encoder(people)])
                 bundle.save()
                 write_card(bundle, prepared.attrition())
-                shutil.copytree(made.public, folder.path, dirs_exist_ok=True)
-                write_patients(people, folder.path / PRETRAINING_PEOPLE)
                 prepared.write(folder, [name])
+                shutil.copytree(made.public, folder.path, dirs_exist_ok=True)  # the bundle's study.toml must stand
+                write_patients(people, folder.path / PRETRAINING_PEOPLE)
                 write_row_counts(view, folder)
     return Path(out)

@@ -101,7 +101,7 @@ def withheld(bundle: Bundle, samples: pd.DataFrame, now: int | None) -> dict[str
     ranks = ~np.array(list(map(bundle.model.gives_probability, horizons)))
     reasons = {
         "the model only ranks at this horizon": everywhere & ranks,
-        "too few development patients had the event by this horizon": everywhere & ~np.array(bundle.is_probability),
+        "too few development patients had the event by this horizon": everywhere & bundle.lacks_events,
     }
     if now is None:
         return reasons

@@ -30,12 +30,12 @@ def set_aside_pretraining_patients(prepared: Prepared, encoders: Sequence[Bundle
         return
     if seen[labels["split"].isin(UNSEEN)].all():
         raise UserError(
-            "The encoder may have been pre-trained on every test patient, which leaves nobody to test on. Give the study "
-            "the split and seed that the encoder was made with, and make the encoder without cross-validation."
+            "The encoder may have been pre-trained on every test patient, which leaves nobody to test on. Make the "
+            "encoder without cross-validation, and give the study the same split and seed."
         )
     prepared.cautions.append(
-        f"The encoder was, or may have been, pre-trained on {shown(labels['person_id'][seen].nunique())} of the patients "
-        "drawn for testing. They are left out of testing, for every model."
+        f"The encoder was, or may have been, pre-trained on {shown(labels['person_id'][seen].nunique())} of the "
+        "patients drawn for testing. They are left out of testing, for every model."
     )
     crossed = seen & (labels["split"] == "test") & bool(prepared.study.design.split.folds)
     labels.loc[crossed, "split"] = "train"
@@ -75,8 +75,8 @@ def set_aside_development_patients(prepared: Prepared, bundles: Sequence[Bundle]
     if seen.any():
         prepared.is_development_database = True
         prepared.cautions.append(
-            f"This database holds the patients that were used in development or recalibration. The "
-            f"{shown(labels['person_id'][seen].nunique())} who may have been are left out. The rest are called external, "
-            "but come from the same database."
+            "This database holds the patients that were used in development or recalibration. The "
+            f"{shown(labels['person_id'][seen].nunique())} who may have been are left out. The rest are called "
+            "external, but come from the same database."
         )
         prepared.leave_out("used to develop or recalibrate the model", seen)

@@ -24,7 +24,7 @@ _SAMPLES_SORTED_TOGETHER = 8192
 
 
 class FittedSequenceModel(Fitted):
-    """It scores in 32 bits on every device. In bf16 a risk would move with the device and with the rest of its batch."""
+    """It scores in 32 bits on every device. In bf16 a risk would move with the device and the rest of its batch."""
 
     def __init__(self, folder: Path, tokenizer: EventTokenizer, classifier: Any, heads: Sequence[Head]) -> None:
         record = json.loads((folder / RECORD).read_text(encoding="utf-8"))
