@@ -15,7 +15,7 @@ from omop_prognosis.evaluation.assess import Scores, assess
 from omop_prognosis.evaluation.disclosure import publishable
 from omop_prognosis.report.people import table_one
 from omop_prognosis.report.tables import averages
-from omop_prognosis.sharing.overlap import Development
+from omop_prognosis.sharing.overlap import Development, _sums
 
 RARE, UNCOMMON, COMMON = 7001, 7002, 7003
 
@@ -157,9 +157,9 @@ def test_table_one_does_not_print_a_hidden_cell_again_as_a_feature():
 
 def test_the_sketch_of_development_patients_barely_tells_a_member_from_a_stranger():
     people = pd.DataFrame({"person_id": range(8192), "birth": 0, "gender": op.MALE, "index_time": 10**9})
-    signs = np.unpackbits(np.frombuffer(bytes.fromhex(Development.of(people[:4096]).sketch), np.uint8))
-    from omop_prognosis.sharing.overlap import _sums
-
+    signs = np.unpackbits(
+        np.frombuffer(bytes.fromhex(Development.of("training", study().design, people[:4096]).sketch), np.uint8)
+    )
     agrees = [_sums(people[at : at + 1], len(signs)) @ (2.0 * signs - 1) > 0 for at in range(0, 8192, 8)]
     assert np.mean(agrees[:512]) < 0.76
     assert np.mean(agrees[512:]) > 0.43

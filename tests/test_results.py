@@ -23,8 +23,8 @@ def with_labs(clinic):
 @pytest.fixture(scope="module")
 def kidney_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kidney")
-    cdm = with_labs(Clinic(3000, rate=0.15, deaths=0.05, losses=0.1)).write(folder / "cdm")
-    plan = study(horizons=[730], models=KIDNEY_MODELS, split={"use": "time", "date": "2017-09-01"})
+    cdm = with_labs(Clinic(4000, rate=0.15, deaths=0.05, losses=0.1)).write(folder / "cdm")
+    plan = study(horizons=[730], models=KIDNEY_MODELS, split={"use": "time", "date": "2018-04-01"})
     return op.run(plan, cdm, folder / "run")
 
 
@@ -112,16 +112,19 @@ def test_sicker_patients_are_validated_and_one_models_lack_stops_no_other(kidney
     assert "last-egfr" in set(again.predictions["model"])
     assert "kfre" not in set(again.predictions["model"])
     assert re.search(r"covers only \d+% of the common inputs of kfre-8, so it gives no risks", report_of(again))
-    assert "not another unit" in report_of(again)
+    assert "put down to other patients" in report_of(again)
     lacking = op.predict(kidney_run.path, cdm).unscored.query("model == 'kfre'")
     assert lacking["reason"].tolist() == ["this CDM lacks the model's inputs"] * 400
 
 
 def test_a_wrong_unit_stops_a_model(kidney_run, tmp_path):
-    clinic = Clinic(300, 1)
+    clinic = Clinic(300, 1, rate=0.15)
     cdm = clinic.lab(UACR, clinic.hazard * 1e5 / 8.84).write(tmp_path / "cdm")  # mg/mmol, labelled as mg/g
     with pytest.raises(op.UserError, match="in another unit: LAB:uacr"):
         op.predict(kidney_run.path / "models/kfre", cdm)
+    sicker = Clinic(300, 1, rate=0.15, egfr=16)
+    cdm = sicker.lab(UACR, sicker.hazard * 1e5 * 8.84).write(tmp_path / "sicker")  # as large a shift, beside a low eGFR
+    assert len(op.predict(kidney_run.path / "models/kfre", cdm).risks) == 300
 
 
 def test_the_report_says_what_was_compared_and_when(kidney_run):
@@ -129,7 +132,7 @@ def test_the_report_says_what_was_compared_and_when(kidney_run):
     assert "is the best of 2 models, by ROC-AUC at 730 days" in text
     assert "unscored: kfre. kfre-8 scored nobody." in text
     assert f"Index dates ran from {index.min():%B %Y} to {index.max():%B %Y}." in text
-    assert "on or after 1 September 2017 were the test set" in text
+    assert "on or after 1 April 2018 were the test set" in text
     assert "Death was a competing event" in text
     assert "Calibration of kfre and kfre-8: none." in text
     cards = {name: (kidney_run.path / "models" / name / "README.md").read_text() for name in KIDNEY_MODELS}
@@ -147,7 +150,7 @@ def test_net_benefit_is_at_common_thresholds_on_common_patients(kidney_run):
         assert row.value == pytest.approx(np.average(gain, weights=labels.weights(730)), abs=1e-7)
 
 
-def test_a_study_that_drops_the_censored_shows_the_numbers_analysed_and_judges_no_calibration_on_few(tmp_path):
+def test_a_study_that_drops_the_censored_shows_the_numbers_analysed(tmp_path):
     clinic = Clinic(700, losses=0.6)
     cdm = clinic.cohort(1, 30, clinic.ids % 2 == 0).write(tmp_path / "cdm")
     run = op.run(study(censored="drop", **{"split.test": 0.3}), cdm, tmp_path / "run")
@@ -156,8 +159,12 @@ def test_a_study_that_drops_the_censored_shows_the_numbers_analysed_and_judges_n
     tested = known.query("split == 'test'")["person_id"]
     assert public[["patients", "samples"]].tolist() == [tested.nunique(), len(tested)]
     assert f"That left {known['person_id'].nunique()} patients, with about" in report_of(run)
-    assert f"too few events to judge calibration: {public['events']:.0f}," in report_of(run)
     assert "are dropped at that horizon" in report_of(run)
+
+
+def test_calibration_is_not_called_sound_on_few_events(tmp_path):
+    run = op.run(study(resamples=200), Clinic(600).write(tmp_path / "cdm"), tmp_path / "run")
+    assert f"too few events to judge calibration: {exact(run, 'events').item():.0f}," in report_of(run)
 
 
 def test_the_equations_use_the_cohorts_source_of_egfr_and_empty_outcome_sets_are_named(tmp_path):

@@ -11,7 +11,7 @@ import pandas as pd
 from omop_prognosis.evaluation.assess import UNSEEN, Assessment, Scores
 from omop_prognosis.evaluation.censoring import Labels
 from omop_prognosis.report.attribution import Importance
-from omop_prognosis.report.words import days, estimate, listed
+from omop_prognosis.report.words import days, estimate, listed, on_days
 from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.study import Study
 
@@ -186,10 +186,12 @@ class Findings:
     def warnings(self) -> list[str]:
         metrics = self.public.metrics
         suspect = metrics[metrics["note"].str.contains("leakage") & metrics["split"].isin(UNSEEN)]
-        return [*self.cautions] + [
-            f"{model} is near-perfect at {', '.join(f'{day:g}' for day in sorted(set(rows['horizon'])))} days. That "
-            "is likely leakage: check whether the outcome is already visible by the cutoff."
-            for model, rows in suspect.groupby("model")
+        if suspect.empty:
+            return list(self.cautions)
+        return [
+            *self.cautions,
+            f"Some ROC-AUCs of {listed(suspect['model'].unique())} are near-perfect, at {on_days(suspect['horizon'])}. "
+            "That can mean leakage: check whether the outcome is already visible by the cutoff.",
         ]
 
     def model_notes(self) -> list[str]:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from omop_prognosis.privacy import SMALLEST_COUNT, is_small, shown_roughly
 from omop_prognosis.report.findings import Findings
-from omop_prognosis.report.words import days, listed
+from omop_prognosis.report.words import days, listed, on_days
 
 _ROLES_OF_DEATH = {
     "event": "Death counted as the event.",
@@ -44,7 +44,7 @@ def _accrual(labels: pd.DataFrame) -> str:
 def _participants(findings: Findings) -> str:
     study, design, flow = findings.study, findings.study.design, findings.attrition
     is_exclusion = flow["step"].str.startswith("Left out")
-    applied = flow["step"][is_exclusion & (flow["removed"] != "0")].str.removeprefix("Left out: ")
+    rules = flow["step"][is_exclusion].str.removeprefix("Left out: ")
     people, samples, remaining = (
         findings.labels["person_id"].nunique(),
         len(findings.labels),
@@ -60,7 +60,7 @@ def _participants(findings: Findings) -> str:
     return _joined(
         f"Entry: {flow['step'][~is_exclusion].iloc[-1]}, as defined by the cohort {cohort}.",
         design.spacing and f"Only the first of a person's samples in each {days(design.spacing)} was used.",
-        len(applied) > 0 and f"Patients were left out for: {'; '.join(applied)}.",
+        f"The rules for leaving a sample out were: {'; '.join(rules)}.",
         f"That left {remaining} patients{several}{f' at day {findings.horizon:g}' * (design.censored == 'drop')}.",
     )
 
@@ -76,7 +76,7 @@ def _outcome(findings: Findings) -> str:
     )
     return _joined(
         f"The outcome, {_with_settings(design.outcome['use'], study.outcome.spelt_out())}, was predicted at "
-        f"{listed(f'{day:g}' for day in design.horizons)} days from the index.",
+        f"{on_days(design.horizons)} after the index.",
         events and f"The events that occurred were: {'; '.join(events)}.",
         _ROLES_OF_DEATH[study.outcome.death_is],
         (others := [cause for cause in competing if cause != "death"])
@@ -164,11 +164,11 @@ def _calibration(findings: Findings) -> str:
         source = "patients of an earlier validation" if earlier else whose
         how = f"{bundle.method}, fitted to {source}" if is_calibrated else "none"
         said.setdefault(f"Calibration of {{}}: {how}.", {})[bundle.name] = None
-        if ranks := [
-            f"{day:g}" for day, gives in zip(bundle.horizons, bundle.is_probability, strict=True) if not gives
-        ]:
-            why = ", for lack of events by then" * all(map(bundle.model.gives_probability, bundle.horizons))
-            said.setdefault(f"At {listed(ranks)} days, {{}} only ranked patients{why}.", {})[bundle.name] = None
+        ranking = [day for day in bundle.horizons if not bundle.model.gives_probability(day)]
+        early = [day for day, lacks in zip(bundle.horizons, bundle.lacks_events, strict=True) if lacks]
+        for horizons, what in ((ranking, "only ranked patients"), (early, "gave no risk, for lack of events by then")):
+            if horizons:
+                said.setdefault(f"At {on_days(horizons)}, {{}} {what}.", {})[bundle.name] = None
     return _joined(
         *(sentence.replace("{}", listed(names)) for sentence, names in sorted(said.items(), reverse=True)),
         "A model's own threshold is the mean, over resamples of the patients held out for it, of the threshold with "

@@ -8,7 +8,7 @@ from omop_prognosis.cdm.view import Cdm
 from omop_prognosis.clock import age_in_years
 from omop_prognosis.histogram import Histogram, significant
 from omop_prognosis.labelling.labels import SUBGROUP
-from omop_prognosis.privacy import HIDDEN, SMALLEST_COUNT, hidden_parts, shown_roughly, to_nearest_five
+from omop_prognosis.privacy import HIDDEN, SMALLEST_COUNT, hidden_parts, is_small, shown_roughly, to_nearest_five
 
 _RACES = {
     "race_white": "White",
@@ -59,9 +59,9 @@ def table_one(
             counted[name] = values.map({0: "no", 1: "yes"}).fillna("unknown")
     sizes = columns[first].value_counts().sort_index()
     table = {}
-    for position, (title, size) in enumerate(sizes.items()):
-        rows, hide = first & (columns == title), position in hidden_parts(sizes.tolist())
-        cells = {("patients", ""): shown_roughly(size, hide)}
+    for title, size in sizes.items():
+        rows, hide = first & (columns == title), is_small(size)
+        cells = {("patients", ""): shown_roughly(size)}
         cells |= {(name, "median (IQR)"): _quartiles(values[rows]) for name, values in measured.items()}
         for name, levels in counted.items():
             counts = levels[rows].value_counts().reindex(sorted(levels.unique()), fill_value=0)

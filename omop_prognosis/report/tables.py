@@ -48,7 +48,7 @@ def thresholds(findings: Findings) -> list[str]:
     """Of the saved models, at the headline horizon."""
     found = [bundle.manifest.thresholds[-1] for bundle in findings.bundles]
     return [
-        "n/a" if value is None else f"{100 * value:g}%" if scores.is_probability[-1] else f"score {value:.2g}"
+        "n/a" if value is None else f"{100 * value:.3g}%" if scores.is_probability[-1] else f"score {value:.2g}"
         for value, scores in zip(found, findings.scores, strict=True)
     ]
 

@@ -54,3 +54,9 @@ def listed(names: Iterable[str]) -> str:
     """As `a, b and c`."""
     *others, last = names
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def on_days(horizons: Iterable[float]) -> str:
+    """As `day 7` or `days 180 and 365`."""
+    names = [f"{day:g}" for day in sorted(set(horizons))]
+    return f"day{'s' * (len(names) > 1)} {listed(names)}"

@@ -46,11 +46,20 @@ def calibrate(
     bundle.update(calibration=curves, too_few_events=sorted(too_few_events) if is_calibrated else [])
     design, risks, gives_risk = bundle.study.design, bundle.calibrated(outputs), np.array(bundle.is_probability)
     resamples = Resamples.of(person_ids, design.resamples, design.seed)
-    found = [
-        youden_threshold(risk, labels, horizon, resamples) for risk, horizon in zip(risks.T, horizons, strict=True)
+    thresholds = [
+        _rounded(youden_threshold(risk, labels, horizon, resamples), risk)
+        for risk, horizon in zip(risks.T, horizons, strict=True)
     ]
-    # With few cases, an exact threshold would be one patient's own risk.
-    bundle.update(thresholds=[None if value is None else float(significant(value, 2)) for value in found], timing=None)
+    bundle.update(thresholds=thresholds, timing=None)
     if gives_risk.any():
         days = np.array(horizons)[gives_risk].tolist()
         bundle.update(timing=EventTiming.fit(risks[:, gives_risk], labels, person_ids, days, competing=is_calibrated))
+
+
+def _rounded(threshold: float | None, risks: np.ndarray) -> float | None:
+    """To the fewest figures that flag nearly the same people. With few cases, an exact one is a patient's risk."""
+    if threshold is None:
+        return None
+    flagged, leeway = (risks >= threshold).sum(), max(5, 0.005 * np.isfinite(risks).sum())
+    shorter = (float(significant(threshold, figures)) for figures in range(2, 9))
+    return next((value for value in shorter if abs((risks >= value).sum() - flagged) <= leeway), threshold)

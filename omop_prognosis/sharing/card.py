@@ -9,7 +9,7 @@ import jinja2
 import pandas as pd
 
 from omop_prognosis.evaluation.assess import UNSEEN
-from omop_prognosis.report.words import METRIC_NAMES, estimate
+from omop_prognosis.report.words import METRIC_NAMES, estimate, on_days
 from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.sharing.manifest import CARD
 
@@ -39,7 +39,7 @@ def write_card(
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    gives_risk = dict(zip((f"{day:g}" for day in bundle.horizons), bundle.is_probability, strict=True))
+    gives_risk = dict(zip(bundle.horizons, bundle.is_probability, strict=True))
     is_model = bundle.manifest.kind == "model"
     card = templates.get_template(f"{bundle.manifest.kind}.md").render(
         manifest=bundle.manifest,
@@ -47,6 +47,7 @@ def write_card(
         looks_ahead=bundle.study.cohort.looks_ahead,
         attrition=attrition.to_numpy(),
         metrics=rows,
+        on_days=on_days,
         columns=[METRIC_NAMES[metric] for metric in shown],
         with_risks=[day for day, gives in gives_risk.items() if gives],
         only_ranks=[day for day, gives in gives_risk.items() if not gives],

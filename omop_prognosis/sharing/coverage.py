@@ -52,15 +52,22 @@ def reference_of(census: Census, inputs: frozenset[str] | None) -> dict[str, Any
     return {"unknown_share": _unknown_share(census, inputs), "codes": codes}
 
 
-def _in_another_unit(name: str, trained: Sequence[float], here: Sequence[float]) -> bool:
-    """A wrong unit multiplies every centile by one conversion factor. Sicker patients move them by no such rule."""
-    if min(trained[1], here[1]) <= 0:
-        return False
-    lab = LABS.get(name.removeprefix("LAB:"))
-    factors = np.abs(np.log([10, *(factor for factor in (lab.factors if lab else {}).values() if factor != 1)]))
-    ratios = np.abs([np.log(new / old) for new, old in zip(here, trained, strict=True) if min(new, old) > 0])
-    alike = (np.abs(ratios[:, None] - factors) < np.log(_NEAR)).all(axis=0).any()
-    return bool(alike or abs(np.log(here[1] / trained[1])) > np.log(_BEYOND_ILLNESS))
+def _in_another_unit(shifted: Mapping[str, tuple[Sequence[float], Sequence[float]]]) -> list[str]:
+    """Of the labs whose centiles, in training and here, have moved.
+
+    A wrong unit multiplies every centile of one lab by a conversion factor. Sicker patients move several labs by no
+    such rule, and can move one of them tenfold, so among such patients only a shift beyond any illness counts.
+    """
+    alike, beyond = [], []
+    for name, (trained, here) in shifted.items():
+        lab = LABS.get(name.removeprefix("LAB:"))
+        factors = np.abs(np.log([10, *(factor for factor in (lab.factors if lab else {}).values() if factor != 1)]))
+        ratios = np.abs([np.log(new / old) for new, old in zip(here, trained, strict=True) if min(new, old) > 0])
+        if min(trained[1], here[1]) > 0 and abs(np.log(here[1] / trained[1])) > np.log(_BEYOND_ILLNESS):
+            beyond.append(name)
+        elif len(ratios) > 1 and (np.abs(ratios[:, None] - factors) < np.log(_NEAR)).all(axis=0).any():
+            alike.append(name)
+    return beyond + (alike if len(alike) + len(beyond) == len(shifted) else [])
 
 
 @dataclass(frozen=True)
@@ -76,7 +83,7 @@ class Coverage:
         timelines = timelines.within(bundle.manifest.lookback)
         census, fitted = timelines.census, bundle.fitted
         codes: Mapping[str, dict[str, Any]] = bundle.manifest.reference["codes"]
-        judged, lost, required = census.people >= _FEWEST_TO_JUDGE, {}, fitted.required
+        judged, lost, shifted, required = census.people >= _FEWEST_TO_JUDGE, {}, {}, fitted.required
         unknown = (
             f"{_unknown_share(census, fitted.inputs):.0%} here, {bundle.manifest.reference['unknown_share']:.0%} in "
             "training"
@@ -91,10 +98,11 @@ class Coverage:
             elif "centiles" in facts and (here := _centiles(census, name)):
                 low, middle, high = facts["centiles"]
                 if not low <= here[1] <= high and not (middle and 2 / 3 < here[1] / middle < 3 / 2):
-                    cause = "other patients, it seems, and not another unit"
-                    if _in_another_unit(name, facts["centiles"], here):
-                        cause, lost[name] = "it looks like another unit", facts["share"]
-                    rows.append(("shifted", name, f"median {here[1]:g} here, {middle:g} in training: {cause}"))
+                    shifted[name] = facts["centiles"], here
+        lost |= {name: codes[name]["share"] for name in _in_another_unit(shifted)}
+        for name, (trained, here) in shifted.items():
+            cause = "it looks like another unit" if name in lost else "put down to other patients, but check its unit"
+            rows.append(("shifted", name, f"median {here[1]:g} here, {trained[1]:g} in training: {cause}"))
         rows += [("missing", name, "no patient here has it") for name in (fitted.missing(timelines) if judged else ())]
         for name in sorted(fitted.inputs or ()):
             concept = name.partition(":")[2].partition("/")[0]

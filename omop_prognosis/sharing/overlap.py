@@ -5,12 +5,14 @@ sums, and only each sum's sign is kept. The same people reproduce the signs, and
 or more people to a sign, one person's agreement says little, and testing it takes their id, birth date and sex.
 """
 
+from typing import Any, Literal
+
 import numpy as np
 import pandas as pd
 
 from omop_prognosis.labelling import splits
 from omop_prognosis.options import Options
-from omop_prognosis.study import Design
+from omop_prognosis.study import Design, Split
 
 PERSON = ["person_id", "birth", "gender"]
 _ENTRY = [*PERSON, "index_time"]  # two hospitals may both count their ids from 1
@@ -36,42 +38,45 @@ def _year(times: pd.Series) -> np.ndarray:
 
 
 class Development(Options):
-    """The patients of one fit. With the study's split, it says who in the same database may have been among them."""
+    """The patients of one fit. Its split says who in the same database may have been among them."""
 
+    stage: Literal["pre-training", "training", "recalibration"]
     sketch: str
-    last_year: int | None = None  # of entry to the cohort; None for an encoder, whose people need not be in one
+    seed: int
+    split: Split
+    last_year: int  # of an index; pre-training is not held to it, since its people need not be in a cohort
     sites: list[int] | None = None  # under a split by site
-    recalibration: bool = False
 
     @classmethod
-    def of(cls, samples: pd.DataFrame, sites: list[int] | None = None, recalibration: bool = False) -> "Development":
-        """From the samples that a model learnt from."""
+    def of(cls, stage: Any, design: Design, samples: pd.DataFrame, sites: list[int] | None = None) -> "Development":
+        """From the samples that were learnt from."""
         first = samples.drop_duplicates("person_id")
-        last_year = int(_year(first["index_time"]).max())
-        return cls(sketch=_sketch(first[_ENTRY]), last_year=last_year, sites=sites, recalibration=recalibration)
-
-    @classmethod
-    def of_encoder(cls, samples: pd.DataFrame) -> "Development":
-        """From the people that an encoder was pre-trained on."""
-        return cls(sketch=_sketch(samples.drop_duplicates("person_id")[PERSON]))
+        sketch, last_year = (
+            _sketch(first[PERSON if stage == "pre-training" else _ENTRY]),
+            _year(first["index_time"]).max(),
+        )
+        return cls(stage=stage, sketch=sketch, seed=design.seed, split=design.split, last_year=last_year, sites=sites)
 
     def _resembles(self, people: pd.DataFrame) -> bool:
         signs = np.unpackbits(np.frombuffer(bytes.fromhex(self.sketch), np.uint8)) * 2.0 - 1
         sums = _sums(people, len(signs))
         return bool(sums @ signs > _STANDARD_ERRORS * np.sqrt(sums @ sums))
 
-    def seen_by_model(self, design: Design, labels: pd.DataFrame) -> np.ndarray:
-        """The ids among these samples that the model may have learnt from. In another database there are none."""
-        people = labels.drop_duplicates("person_id")
-        drawn = (
-            splits.drawn_for_recalibration(design, people)
-            if self.recalibration
-            else splits.drawn_for_development(design, people, self.sites)
-        )
-        people = people[drawn & (_year(people["index_time"]) <= (self.last_year or 0))]
-        return people["person_id"].to_numpy()[: None if self._resembles(people[_ENTRY]) else 0]
+    def seen(self, design: Design, labels: pd.DataFrame, everyone: pd.DataFrame) -> np.ndarray:
+        """The ids of a cohort that may have been among these patients. In another database there are none.
 
-    def seen_by_encoder(self, design: Design, *groups: pd.DataFrame) -> np.ndarray:
-        """As `seen_by_model`. Any of the groups of people may be the one that shows this to be the same database."""
-        drawn = [people[splits.drawn_for_training(design, people, None)][PERSON].drop_duplicates() for people in groups]
-        return pd.concat(drawn)["person_id"].unique()[: None if any(map(self._resembles, drawn)) else 0]
+        `everyone` has the PERSON columns of the whole CDM, which an encoder's people may resemble more than the cohort.
+        """
+        design = design.model_copy(update={"seed": self.seed, "split": self.split})
+        people = labels.drop_duplicates("person_id")
+        if self.stage == "pre-training":
+            groups = [group[PERSON][splits.drawn_for_training(design, group, None)] for group in (people, everyone)]
+        else:
+            drawn = (
+                splits.drawn_for_development(design, people, self.sites)
+                if self.stage == "training"
+                else splits.drawn_for_recalibration(design, people)
+            )
+            groups = [people[_ENTRY][drawn & (_year(people["index_time"]) <= self.last_year)]]
+        ids = groups[0]["person_id"].to_numpy()
+        return ids if any(map(self._resembles, groups)) else ids[:0]

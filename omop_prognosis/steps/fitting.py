@@ -142,11 +142,11 @@ def _fit_or_resume(
         members = dict.fromkeys(key for member, _ in task.members.values() for key in member.study.design.models)
         bundle = Bundle.create(folders, study, name, list(members), kind="model", lookback=task.timelines.lookback)
         samples, training = task.timelines.samples, task.timelines.take(~task.validation)
-        learns = bundle.manifest.has_weights or bundle.model.recalibrated
-        bundle.update(
-            reference=reference_of(training.census, bundle.fitted.inputs),
-            development=[Development.of(samples, sites)] if learns else [],
-        )
+        bundle.update(reference=reference_of(training.census, bundle.fitted.inputs))
+        if bundle.manifest.has_weights or bundle.model.recalibrated:
+            encoders = filter(None, (study.model(key).borrowed_encoder(study.registry) for key in (*members, name)))
+            earlier = [fit for encoder in encoders for fit in encoder.manifest.development]
+            bundle.update(development=[*earlier, Development.of("training", study.design, samples, sites)])
         is_sample = np.array_equal(~np.isnan(held_out[:, -1]), task.validation)
         calibrate(bundle, held_out, task.labels, samples["person_id"].to_numpy(), too_few_events, is_sample)
         bundle.save()

@@ -154,12 +154,13 @@ def pretrain(study: StudyLike, cdm: Source, out: Source, site: SiteFile = None, 
                 task = make_task(prepared, fold, max(study.design.lookbacks), folder.work, {})
                 made = Folders(folder.work / "public", folder.work / "private", study.registry)
                 study.model(name).pretrain(task, made.public)
-                people = task.pretraining.samples[PERSON]
-                bundle = Bundle.create(made, study, name, kind="encoder", development=[Development.of_encoder(people)])
+                people = task.pretraining.samples
+                development = [Development.of("pre-training", study.design, people)]
+                bundle = Bundle.create(made, study, name, kind="encoder", development=development)
                 bundle.save()
                 write_card(bundle, prepared.attrition())
                 prepared.write(folder, [name])
                 shutil.copytree(made.public, folder.path, dirs_exist_ok=True)  # the bundle's study.toml must stand
-                write_patients(people, folder.path / PRETRAINING_PEOPLE)
+                write_patients(people[PERSON], folder.path / PRETRAINING_PEOPLE)
                 write_row_counts(view, folder)
     return Path(out)

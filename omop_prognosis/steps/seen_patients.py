@@ -10,7 +10,7 @@ from omop_prognosis.errors import UserError
 from omop_prognosis.evaluation.assess import UNSEEN
 from omop_prognosis.privacy import shown
 from omop_prognosis.sharing.bundle import Bundle
-from omop_prognosis.sharing.overlap import PERSON
+from omop_prognosis.sharing.overlap import PERSON, Development
 from omop_prognosis.steps.prepare import Prepared
 
 PRETRAINING_PEOPLE = Path("patients", "pretraining.parquet")
@@ -49,8 +49,13 @@ def _pretrained_on(encoder: Bundle, prepared: Prepared) -> np.ndarray | None:
         return pd.read_parquet(listed).merge(prepared.labels[PERSON].drop_duplicates())["person_id"].to_numpy()
     if not encoder.manifest.development:
         return None
+    return _seen(prepared, encoder.manifest.development)
+
+
+def _seen(prepared: Prepared, fits: Sequence[Development]) -> np.ndarray:
     everyone = prepared.cdm.fetch(prepared.cdm.persons.select(*PERSON))
-    return encoder.manifest.development[0].seen_by_encoder(encoder.study.design, prepared.labels, everyone)
+    found = [fit.seen(prepared.study.design, prepared.labels, everyone) for fit in fits]
+    return np.concatenate([np.zeros(0, np.int64), *found])
 
 
 def set_aside_development_patients(prepared: Prepared, bundles: Sequence[Bundle]) -> None:
@@ -61,12 +66,8 @@ def set_aside_development_patients(prepared: Prepared, bundles: Sequence[Bundle]
             "A model of bundle format 1 keeps no summary of its development patients, so whether they are among these "
             "cannot be checked."
         )
-    found = [
-        development.seen_by_model(bundle.study.design, labels)
-        for bundle in bundles
-        for development in bundle.manifest.development
-    ]
-    seen = labels["person_id"].isin(np.concatenate([np.zeros(0, np.int64), *found])).to_numpy()
+    fits = [fit for bundle in bundles for fit in bundle.manifest.development]
+    seen = labels["person_id"].isin(_seen(prepared, fits)).to_numpy()
     if seen.all():
         raise UserError(
             "These are the patients that the model was developed on, so they cannot validate it. Its run's report has "

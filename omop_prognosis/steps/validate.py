@@ -83,7 +83,10 @@ def _recalibrated(original: Bundle, outputs: np.ndarray, prepared: Prepared, fol
     bundle.update(
         recalibrated=True,
         method=bundle.manifest.method.replace("none", "sigmoid"),
-        development=[*bundle.manifest.development, Development.of(prepared.labels[half], recalibration=True)],
+        development=[
+            *bundle.manifest.development,
+            Development.of("recalibration", prepared.study.design, prepared.labels[half]),
+        ],
     )
     outputs, labels, people = outputs[half], prepared.outcomes.take(half), prepared.labels["person_id"].to_numpy()[half]
     scored = ~np.isnan(outputs).all(axis=1)
