@@ -14,12 +14,11 @@ from transformers import (
     BertForSequenceClassification,
     EarlyStoppingCallback,
     Trainer,
-    TrainingArguments,
     set_seed,
 )
 
 from omop_prognosis import Labels, Tokenized
-from omop_prognosis.training import compute_metrics
+from omop_prognosis.training import OneDeviceArguments, compute_metrics
 
 tokens, encoder, out, horizon = Tokenized(Path(sys.argv[1])), sys.argv[2], sys.argv[3], float(sys.argv[4])
 samples = tokens.dataset("samples")
@@ -32,7 +31,7 @@ train, validation, test = (
 )
 
 set_seed(0)
-arguments = TrainingArguments(
+arguments = OneDeviceArguments(
     out,
     num_train_epochs=2,
     per_device_train_batch_size=16,

@@ -12,15 +12,15 @@ from transformers import (
     BertForMaskedLM,
     DataCollatorForLanguageModeling,
     Trainer,
-    TrainingArguments,
     set_seed,
 )
 
 from omop_prognosis import Tokenized
+from omop_prognosis.training import OneDeviceArguments
 
 tokens, out = Tokenized(Path(sys.argv[1])), sys.argv[2]
 tokenizer = AutoTokenizer.from_pretrained(tokens.tokenizer_folder)
-records = tokens.dataset("pretraining").select_columns(["input_ids", "length"])  # training patients only
+records = tokens.dataset("pretraining").select_columns(["input_ids"])  # training patients only
 
 set_seed(0)
 config = BertConfig(
@@ -33,12 +33,11 @@ config = BertConfig(
 )
 model = BertForMaskedLM(config)
 model.accepts_loss_kwargs = False  # or gradient accumulation would multiply the loss
-arguments = TrainingArguments(
+arguments = OneDeviceArguments(
     out,
     num_train_epochs=1,
     per_device_train_batch_size=16,
     learning_rate=2e-3,
-    train_sampling_strategy="group_by_length",
     save_strategy="no",
     report_to="none",
 )

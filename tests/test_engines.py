@@ -15,6 +15,7 @@ from conftest import free_port, rewrite
 from servers import PASSWORD, postgres_programs, postgres_with
 from test_plugins import atlas_definition
 
+pytestmark = pytest.mark.slow
 SCHEMAS = {"cdm_schema": "cdm", "vocabulary_schema": "vocabulary", "results_schema": "results"}
 ZONE = {"time_zone": "Asia/Seoul"}
 STUDIES = {"ckd": {"outcome.decline": 0.4}, "covid": {}}

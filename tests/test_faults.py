@@ -10,6 +10,7 @@ import pytest
 import omop_prognosis as op
 from conftest import QUICK, command, rewrite
 
+pytestmark = pytest.mark.slow
 MODELS = ["lasso", "proq-bert-paper"]
 
 

@@ -55,6 +55,7 @@ def test_the_auto_classes_load_every_weight(name, every_model):
     assert transformers.AutoTokenizer.from_pretrained(folder)("[CLS] [MASK]")["input_ids"] == [2, 4]
 
 
+@pytest.mark.slow
 def test_changing_test_patients_changes_nothing_that_is_fitted(hospital, every_model, tmp_path):
     test = every_model.labels.query("split == 'test'")["person_id"]
 
@@ -173,6 +174,7 @@ def test_hazards_recover_the_cumulative_incidence_under_censoring():
     np.testing.assert_allclose(head.log_risks(torch.tensor(best)[None]).exp()[0], wanted, atol=0.004)
 
 
+@pytest.mark.slow
 def test_training_stops_early_and_keeps_the_best_epoch(hospital, tmp_path):
     options = QUICK["options.proq-bert"] | {
         "pretrain_epochs": 0,
@@ -240,6 +242,7 @@ def test_what_cannot_be_learnt_is_refused_with_counts(overrides, message, hospit
         op.run(op.load_study("ckd", {"models": ["lasso"]} | overrides), hospital, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_ckd_paper_protocol(hospital, tmp_path):
     overrides = QUICK | {"lookbacks": [180, 730], "models": ["proq-bert-paper"], "split.test": 0.4}
     run = op.run(op.load_study("ckd-paper", overrides), hospital, tmp_path)
@@ -263,6 +266,7 @@ def test_the_ckd_paper_protocol(hospital, tmp_path):
         op.predict(run.path, hospital)
 
 
+@pytest.mark.slow
 def test_the_covid_paper_protocol_keeps_its_training_rows_private(hospital, tmp_path):
     overrides = {
         "models": ["lasso"],
@@ -293,6 +297,7 @@ def test_the_covid_paper_protocol_keeps_its_training_rows_private(hospital, tmp_
 
 
 @pytest.mark.parametrize(("study", "model"), [("ckd-paper", "proq-bert-paper"), ("covid-paper", "xgboost")])
+@pytest.mark.slow
 def test_a_paper_size_run_first_says_how_long_it_will_take(study, model, hospital, tmp_path, caplog, monkeypatch):
     def stop(*_):
         raise KeyboardInterrupt

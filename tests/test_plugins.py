@@ -86,6 +86,7 @@ def test_a_broken_or_clashing_plugin_is_named_and_stops_only_its_users(hospital,
     command("cohort", "ckd", *place, env=env)
 
 
+@pytest.mark.slow
 def test_new_plugin_installs_and_passes_its_own_test(tmp_path):
     command("new-plugin", "heart-failure", cwd=tmp_path)
     env = install(tmp_path / "heart-failure", tmp_path / "installed")
@@ -93,6 +94,7 @@ def test_new_plugin_installs_and_passes_its_own_test(tmp_path):
     assert command("plugins", env=env).stdout.count("heart-failure") == 2
 
 
+@pytest.mark.slow
 def test_the_example_plugin_installs_and_runs_a_study(tmp_path):
     env = install(ROOT / "examples/aki-plugin", tmp_path / "installed")
     assert "1 passed" in python(
@@ -102,6 +104,7 @@ def test_the_example_plugin_installs_and_runs_a_study(tmp_path):
     assert op.Run(tmp_path / "run").predictions["person_id"].nunique() > 100
 
 
+@pytest.mark.slow
 def test_the_python_example_and_the_study_file(hospital, tmp_path):
     python(ROOT / "examples/python_api.py", tmp_path)
     assert pd.read_parquet(tmp_path / "risks.parquet")["cutoff_time"].max() < pd.Timestamp("2021-07-01")

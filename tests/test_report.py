@@ -11,6 +11,7 @@ from playwright.sync_api import sync_playwright
 import omop_prognosis as op
 from conftest import QUICK, command, rewrite
 
+pytestmark = pytest.mark.slow
 HOSTILE = "=HYPERLINK(1) <script>alert(1)</script> ![x](http://example.org/x) $\\frac{$ {{7*7}}"
 OFFSET = 7_654_321_000_000
 

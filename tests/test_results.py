@@ -39,6 +39,7 @@ def test_declaring_that_a_cohort_looks_ahead_changes_no_label_and_adds_a_caveat(
 @pytest.mark.parametrize(
     "split", [{"use": "random"}, {"use": "site", "development": [2]}, {"use": "time", "date": "2017-09-01"}]
 )
+@pytest.mark.slow
 def test_validation_leaves_out_the_development_patients_of_a_database_that_has_grown(split, tmp_path):
     clinic = Clinic(900)
     cdm = clinic.write(tmp_path / "cdm")
@@ -66,6 +67,7 @@ def test_validation_refuses_its_own_patients_and_takes_another_hospitals_with_th
 
 
 @pytest.mark.parametrize("split", [{"use": "cv", "folds": 2}, {"use": "random"}])
+@pytest.mark.slow
 def test_a_borrowed_encoders_patients_are_never_tested(split, tmp_path):
     cdm = Clinic(500).write(tmp_path / "cdm")
     plan = study(models=["proq-bert"], seed=3, **{"options.proq-bert": FEW_EPOCHS})

@@ -70,6 +70,17 @@ def test_a_horizon_with_few_events_gets_no_risk_and_raises_no_other(tmp_path):
     assert op.load_model(old).calibrated(outputs)[0, 1] == pytest.approx(expit(logit(0.3) - 2))
 
 
+def test_an_ensemble_of_format_1_leaves_out_a_member_that_was_never_calibrated(tmp_path):
+    model = shutil.copytree(STORED[0] / "models/ensemble", tmp_path / "ensemble")
+    cdm = TinyCdm().person(1).lab(1, "egfr", "2019-01-01", 20).lab(1, "egfr", "2019-06-01", 20).write(tmp_path / "cdm")
+    for folder in (model, model / "members/last-egfr"):
+        manifest = json.loads((folder / "bundle.json").read_text())
+        manifest["calibration"]["sigmoid"][0] = {}
+        (folder / "bundle.json").write_text(json.dumps(manifest))
+    ensemble, lasso = (op.predict(folder, cdm).risks["risk"][0] for folder in (model, model / "members/lasso"))
+    assert ensemble == pytest.approx(lasso)
+
+
 def test_recalibrating_kfre_is_not_held_up_by_the_horizons_at_which_it_only_ranks(tmp_path):
     home, away = (
         Clinic(2500, seed, rate=0.03, egfr=18).lab(UACR, 500.0).write(tmp_path / str(seed)) for seed in (0, 1)

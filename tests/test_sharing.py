@@ -76,7 +76,8 @@ def test_the_papers_form_loads_from_the_hub_with_stock_transformers_alone(hub, e
 import sys
 sys.modules["omop_prognosis"] = None
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
-text = "[CLS] [MALE] [SEP] [AGE_70] [LAB] LAB:egfr [Q1]"
+
+pytestmark = pytest.mark.slowtext = "[CLS] [MALE] [SEP] [AGE_70] [LAB] LAB:egfr [Q1]"
 inputs = AutoTokenizer.from_pretrained("ward/paper")(text, return_tensors="pt")
 model = AutoModelForSequenceClassification.from_pretrained("ward/paper")
 print(type(model).__name__, model.config.id2label[1], list(model(**inputs).logits.shape), 1 in inputs["input_ids"])

@@ -15,6 +15,7 @@ from omop_prognosis.errors import UserError
 from omop_prognosis.evaluation.assess import Scores
 from omop_prognosis.extending.interfaces import Folders, Task
 from omop_prognosis.labelling import splits
+from omop_prognosis.report.words import on_days
 from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.sharing.calibrating import calibrate, horizons_with_too_few_events
 from omop_prognosis.sharing.coverage import reference_of
@@ -97,16 +98,7 @@ def fit_all(prepared: Prepared, work: Path) -> list[Result]:
         task = make_task(prepared, folds[-1], max(design.lookbacks), work / "forecast", {})
         if warning := study.model(name).forecast(task, len(folds) * len(design.lookbacks)):
             log.warning(f"{name} {warning.replace('{name}', name)}.")
-    people, too_few = labels["person_id"].to_numpy(), set()
-    for fold in folds:  # the same in every fold, so that a horizon's metrics are of all test patients
-        too_few |= horizons_with_too_few_events(
-            design.horizons, prepared.outcomes.take(fold.development), people[fold.development]
-        )
-    if too_few:
-        log.warning(
-            f"Too few development patients have the event by day {', '.join(f'{day:g}' for day in sorted(too_few))}. "
-            "Fitted models will rank patients there, and give no risk."
-        )
+    too_few = _too_few_events(prepared, folds)
     sites = splits.development_sites(design, labels) if design.split.use == "site" else None
     results: dict[tuple[str, float], Result] = {}
     for number, fold in enumerate(folds):
@@ -122,6 +114,16 @@ def fit_all(prepared: Prepared, work: Path) -> list[Result]:
                 fill_scores(scores, fold.scored, bundle, bundle.outputs(prepared.timelines.take(fold.scored)))
                 results[name, lookback] = Result(bundle, scores, held_out)
     return [results[name, lookback] for lookback in design.lookbacks for name in design.models]
+
+
+def _too_few_events(prepared: Prepared, folds: Sequence[splits.Fold]) -> set[float]:
+    """The horizons that get no risk. They are the same in every fold, so that metrics are of all test patients."""
+    people, horizons, found = prepared.labels["person_id"].to_numpy(), prepared.study.design.horizons, set()
+    for rows in (fold.development for fold in folds):
+        found |= horizons_with_too_few_events(horizons, prepared.outcomes.take(rows), people[rows])
+    if found:
+        log.warning(f"Too few development patients have the event by {on_days(found)}, so no risk is fitted there.")
+    return found
 
 
 def _fit_or_resume(

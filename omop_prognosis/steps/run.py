@@ -93,7 +93,7 @@ def run(study: StudyLike, cdm: Source, out: Source, site: SiteFile = None, model
             results = fit_all(prepared, folder.work)
             bundles = [keep_bundle(result.bundle, folder) for result in results]
             choice = _choose(prepared, results)
-            folder.facts = {"best": choice.best, "compared": choice.compared}
+            folder.facts = vars(choice)
             publish(prepared, folder, bundles, [result.scores for result in results], choice)
     return Run(Path(out))
 

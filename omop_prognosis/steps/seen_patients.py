@@ -58,13 +58,17 @@ def _seen(prepared: Prepared, fits: Sequence[Development]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int64), *found])
 
 
+def _knows_its_patients(bundle: Bundle) -> bool:
+    return any(fit.stage == "training" for fit in bundle.manifest.development)
+
+
 def set_aside_development_patients(prepared: Prepared, bundles: Sequence[Bundle]) -> None:
     """For a validation, whose CDM may be the very one that the models were developed or recalibrated on."""
     labels = prepared.labels
-    if any(bundle.manifest.format == 1 and bundle.manifest.has_weights for bundle in bundles):
+    if any(bundle.manifest.has_weights and not _knows_its_patients(bundle) for bundle in bundles):
         prepared.cautions.append(
-            "A model of bundle format 1 keeps no summary of its development patients, so whether they are among these "
-            "cannot be checked."
+            "A model trained by release 0.1 keeps no summary of its development patients, so whether they are among "
+            "these cannot be checked."
         )
     fits = [fit for bundle in bundles for fit in bundle.manifest.development]
     seen = labels["person_id"].isin(_seen(prepared, fits)).to_numpy()

@@ -50,7 +50,8 @@ def validate(model: Source, cdm: Source, out: Source, site: SiteFile = None, rec
         prepared.write(folder, analysed=True)
         findings = pd.concat([coverage.findings for coverage in coverages])
         write_csv(findings, folder.path / "coverage.csv")
-        folder.facts = {"revision": bundles[0].revision}
+        choice = Choice(marker.get("best"), marker.get("compared", ()))
+        folder.facts = vars(choice) | {"revision": bundles[0].revision}
         scores = []
         for position, bundle in enumerate(bundles):
             outputs = bundle.outputs(prepared.timelines)
@@ -58,7 +59,6 @@ def validate(model: Source, cdm: Source, out: Source, site: SiteFile = None, rec
                 bundle = bundles[position] = _recalibrated(bundle, outputs, prepared, folder)
             scores.append(empty_scores(bundle, len(outputs)))
             fill_scores(scores[-1], np.ones(len(outputs), bool), bundle, outputs)
-        choice = Choice(marker.get("best"), marker.get("compared", ()))
         publish(prepared, folder, bundles, scores, choice, findings, with_cards=recalibrate)
     return Run(Path(out))
 

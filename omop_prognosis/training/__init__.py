@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from omop_prognosis.training.batches import PaddingCollator as PaddingCollator
     from omop_prognosis.training.encoder import Dropout as Dropout
     from omop_prognosis.training.encoder import encode as encode
+    from omop_prognosis.training.lean import OneDeviceArguments as OneDeviceArguments
     from omop_prognosis.training.metrics import PAPER_METRICS as PAPER_METRICS
     from omop_prognosis.training.metrics import compute_metrics as compute_metrics
     from omop_prognosis.training.metrics import load_metric as load_metric

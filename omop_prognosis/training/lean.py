@@ -43,7 +43,10 @@ class Rows(torch.utils.data.Dataset):
 
 
 class OneDeviceArguments(TrainingArguments):
-    """A process uses one GPU, however many it sees. `DataParallel` would multiply the batch, and drop autocast."""
+    """`TrainingArguments` under which a process uses one GPU, however many it sees.
+
+    `DataParallel` would multiply the batch by their number, and drop mixed precision.
+    """
 
     @property
     def n_gpu(self) -> int:

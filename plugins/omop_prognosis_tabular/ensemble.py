@@ -94,8 +94,10 @@ class FittedEnsemble(Fitted):
             )
 
     def predict(self, timelines: Timelines) -> np.ndarray:
-        """A member that leaves a patient unscored gives its weight to the others."""
+        """A member that leaves a patient unscored gives its weight to the others. So does one that only ranks."""
         odds = np.ma.masked_invalid(log_odds(np.stack([member.risks(timelines) for member in self.members])))
+        lacking = np.array([member.lacks_events for member in self.members])
+        odds = np.ma.masked_where(np.broadcast_to((lacking & ~lacking.all(axis=0))[:, None], odds.shape), odds)
         return expit(np.ma.filled(np.ma.average(odds, axis=0, weights=list(self.weights.values())), np.nan))
 
     def missing(self, timelines: Timelines) -> list[str]:

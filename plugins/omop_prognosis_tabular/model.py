@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from omop_prognosis import SMALLEST_COUNT, Explanation, FeatureSet, Fitted, Folders, Model, Task, Timelines
+from omop_prognosis import SMALLEST_COUNT, Explanation, FeatureSet, Fitted, Folders, Labels, Model, Task, Timelines
 from omop_prognosis_tabular.binning import bin_edges, binned, describes_many
 from omop_prognosis_tabular.imputation import Imputation, Imputer
 from omop_prognosis_tabular.learners import Learner, Rows, Settings
@@ -63,7 +63,7 @@ class TabularModel(Model):
         state, frame = self._features(task)
         rows = np.flatnonzero(~task.validation | task.may_refit)
         people, labels = task.timelines.samples["person_id"].to_numpy()[rows], task.labels.take(rows)
-        once = np.append(people[1:] != people[:-1], True)
+        once = np.append(people[1:] != people[:-1], True)  # each person's last sample
         frame = frame.iloc[rows, np.flatnonzero(list(map(describes_many, frame.iloc[rows[once]].to_numpy().T)))]
         table = frame.to_numpy()
         edges = list(map(bin_edges, table[once].T)) if self.learner.takes_bins else None
@@ -107,8 +107,8 @@ class TabularModel(Model):
         problem: Problem,
         table: np.ndarray,
         once: np.ndarray,
-        edges: Any,
-        labels: Any,
+        edges: list[list[float]] | None,
+        labels: Labels,
         fold: np.ndarray,
         seed: int,
     ) -> tuple[Settings, np.ndarray]:
@@ -166,11 +166,9 @@ class FittedTabular(Fitted):
         ]
         self.inputs = frozenset(column.split()[0] for column in state["columns"] if ":" in column)
 
-    def _values(self, frame: pd.DataFrame) -> np.ndarray:
-        return frame[self.state["columns"]].to_numpy(np.float32)
-
     def _inputs(self, frame: pd.DataFrame) -> np.ndarray:
-        return _inputs(self.imputer, self.state.get("edges"), self._values(frame))
+        table = frame[self.state["columns"]].to_numpy(np.float32)
+        return _inputs(self.imputer, self.state.get("edges"), table)  # format 1 has no bins
 
     def predict(self, timelines: Timelines) -> np.ndarray:
         parts = []
