@@ -62,7 +62,7 @@ class Concepts:
     def _read_hierarchy(self, roots: set[int]) -> None:
         self._hierarchy |= {root: [] for root in roots}
         table = self._table("concept_ancestor")
-        if table is None:
+        if table is None or not self._engine.fetch(table.limit(1)).num_rows:
             self._note("There is no concept_ancestor table, so concept sets match their listed ids and no descendants.")
             return
         pairs = self._engine.fetch(table.drop_null().filter(lambda t: self.among(t.ancestor_concept_id, roots)))

@@ -104,6 +104,7 @@ class Embedded(Engine):
     def _from_folder(self, name: str) -> bool:
         paths = files.table_files(self.source, self.locate(name)[1])
         if paths and files.is_parquet(paths[0]):
+            files.require_one_export(paths, map(files.parquet_opening, paths))
             listing = ", ".join(map(files.literal_path, paths))
             where = paths[0] if len(paths) == 1 else self.source / name
             self._type_columns(name, f"read_parquet([{listing}], union_by_name = true)", where)
@@ -119,6 +120,8 @@ class Embedded(Engine):
                 parts[-1].check_whole()
             except (EOFError, BadGzipFile, zlib.error):
                 raise UserError(f"{path} is cut short or is not gzip. Export or copy it again.") from None
+
+        files.require_one_export(paths, (part.opening() for part in parts))
 
         def locate(column: str, value: str) -> str:
             lines = ((part.path, part.line_of(column, value)) for part in parts)
@@ -172,8 +175,9 @@ class Embedded(Engine):
 
 
 def _sqlite_text(column: str, kind: schema.Kind) -> str:
-    if kind in (schema.Kind.DATE, schema.Kind.DATETIME):  # OHDSI's R tools store times as real seconds since 1970
-        return (
-            f"CASE WHEN typeof({column}) = 'real' THEN datetime({column}, 'unixepoch') ELSE CAST({column} AS TEXT) END"
-        )
-    return f"CAST({column} AS TEXT)"
+    if kind not in (schema.Kind.DATE, schema.Kind.DATETIME):
+        return f"CAST({column} AS TEXT)"
+    # OHDSI's R tools store seconds since 1970. A whole number of eight digits is 20200331, unless it is a midnight.
+    whole = f"typeof({column}) = 'integer' AND abs({column}) < 1e10 AND (abs({column}) >= 1e8 OR {column} % 86400 = 0)"
+    is_seconds = f"typeof({column}) = 'real' OR {whole}"
+    return f"CASE WHEN {is_seconds} THEN datetime({column}, 'unixepoch') ELSE CAST({column} AS TEXT) END"

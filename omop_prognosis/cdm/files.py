@@ -3,18 +3,21 @@
 import csv
 import gzip
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NoReturn, TextIO
+from typing import Any, NoReturn, TextIO
+
+import pyarrow.parquet
 
 from omop_prognosis.cdm import schema
 from omop_prognosis.cdm.engine import quoted
+from omop_prognosis.cdm.names import READABLE, entries_of
 from omop_prognosis.errors import UserError
+from omop_prognosis.folder import MARKER
 
-_ENDINGS = r"\.(parquet|pq|(csv|tsv|txt)(\.gz)?)$"
-_UNREADABLE = r"\.(xlsx?|ods|zip|bz2|xz|zst|7z|gz|sas7bdat|json|jsonl|avro|orc|feather|rds)$"
+_ROWS_COMPARED = 3
 _LINES_BEFORE_HEADER = 50
 
 
@@ -23,25 +26,33 @@ def is_parquet(path: Path) -> bool:
 
 
 def table_files(folder: Path, name: str) -> list[Path]:
-    """`NAME.csv`, numbered parts such as `NAME_001.csv`, or everything below the folder `NAME/`."""
-    whole, parts = [], []
-    for path in sorted(folder.iterdir()):
-        stem = (
-            re.sub(f"{_ENDINGS}|{_UNREADABLE}", "", schema.fold(path.name)).removesuffix(".csv").removesuffix(".snappy")
-        )
-        if stem == name:
-            whole.append(path)
-        elif re.fullmatch(rf"{re.escape(name)}[._-](part[._-]?)?\d+", stem):
-            parts.append(path)
-    if len(whole) > 1 or (whole and parts):
-        raise UserError(f"{folder} holds `{name}` twice: {whole[0].name} and {(whole + parts)[1].name}. Remove one.")
-    files = [file for path in whole + parts for file in (_below(path) if path.is_dir() else [path])]
+    """The table's file, its numbered parts, or everything below its folder."""
+    entries = (path.name for path in folder.iterdir() if not (path / MARKER).is_file())  # a run folder is no table
+    paths = [folder / entry for entry in entries_of(name, entries, folder)]
+    files = [file for path in paths for file in (_below(path) if path.is_dir() else [path])]
     for file in files:
-        if not re.search(_ENDINGS, file.name.lower()):
+        if not re.search(READABLE, file.name.lower()):
             raise UserError(f"Cannot read {file}. Save it as .parquet, .csv or .csv.gz, or move it away.")
     if len({is_parquet(file) for file in files}) > 1:
         raise UserError(f"`{name}` in {folder} mixes Parquet and text files. Keep one kind.")
     return files
+
+
+def require_one_export(paths: Sequence[Path], openings: Iterable[list[Any]]) -> None:
+    """Parts that open with the same rows are two exports of one table, which must not be added up."""
+    seen: dict[str, Path] = {}
+    for path, rows in zip(paths, openings, strict=True) if len(paths) > 1 else ():
+        if rows and (other := seen.setdefault(repr(rows), path)) != path:
+            raise UserError(
+                f"{other} and {path} begin with the same rows, so they are two exports of one table. Keep one."
+            )
+
+
+def parquet_opening(path: Path) -> list[Any]:
+    """The first rows. The parts of a partitioned table may leave out the columns that tell them apart, so none."""
+    with pyarrow.parquet.ParquetFile(path) as file:
+        batch = next(file.iter_batches(_ROWS_COMPARED), None)
+    return [] if batch is None or "=" in path.parent.name else [column.to_string() for column in batch.columns]
 
 
 def _below(folder: Path) -> list[Path]:
@@ -102,6 +113,10 @@ class Delimited:
             except UnicodeDecodeError:
                 line = next((line for line, row in self._rows() if "\ufffd" in "".join(row)), 1)
                 self._refuse(line, "the text is not UTF-8")
+
+    def opening(self) -> list[list[str]]:
+        """The first rows."""
+        return list(islice((row for _, row in self._rows() if "".join(row).strip()), _ROWS_COMPARED))
 
     def _refuse(self, line: int, fault: str) -> NoReturn:
         raise UserError(f"{self.path}, line {line}: {fault}. Export it again.") from None

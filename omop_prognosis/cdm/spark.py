@@ -15,8 +15,8 @@ from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
-from omop_prognosis.cdm import schema
 from omop_prognosis.cdm.engine import ServerEngine, identifier, quoted
+from omop_prognosis.cdm.names import entries_of
 from omop_prognosis.cdm.site import Site
 from omop_prognosis.errors import UserError
 
@@ -68,7 +68,7 @@ class Spark(ServerEngine):
             if self.folder:
                 files, folder = pyarrow.fs.FileSystem.from_uri(self.folder)
                 names = [entry.base_name for entry in files.get_file_info(pyarrow.fs.FileSelector(folder))]
-                found = [entry for entry in names if schema.fold(entry).split(".")[0] == table]
+                found = entries_of(table, names, self.folder)
                 if not found:
                     return None
                 source = f"cdm_{name}_{uuid.uuid4().hex}"

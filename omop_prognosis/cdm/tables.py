@@ -18,6 +18,7 @@ from omop_prognosis.errors import UserError
 
 log = logging.getLogger(__name__)
 NO_TIME = ibis.null("int64")
+_POSSIBLE_BIRTHS = calendar_day(1870, 1, 1), calendar_day(2250, 12, 31)  # shifted dates can lie far ahead
 _CLOCK = r"^\s*([01]?[0-9]|2[0-3]):([0-5][0-9])(?::([0-5][0-9]))?(?:\.[0-9]+)?\s*([aApP][mM])?\s*$"
 
 
@@ -132,6 +133,7 @@ class Tables:
             (grouped.person_id.isnull(), "no person id"),
             (grouped.conflict, "rows for one person differ in birth or sex"),
             (grouped.birth.isnull(), "no year of birth"),
+            (~grouped.birth.between(*_POSSIBLE_BIRTHS), "a year of birth before 1870 or after 2250"),
         )
         return grouped.mutate(problem=problem).drop("conflict")
 

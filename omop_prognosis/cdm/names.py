@@ -1,0 +1,52 @@
+"""Which of a folder's entries hold a table. One whose name holds the table's is read, or stops the command."""
+
+import re
+from collections.abc import Iterable
+from itertools import pairwise
+
+from omop_prognosis.cdm import schema
+from omop_prognosis.errors import UserError
+
+READABLE = r"(\.snappy)?\.(parquet|pq|(csv|tsv|txt)(\.gz)?)$"
+_NOT_DATA = r"\.(toml|ya?ml|md|sql|py|r|ipynb|log|html|pdf|png|docx?|crc|md5|sha\d*)$"
+# Tables of the CDM, and of OHDSI's tools, whose names hold the name of one that is read.
+_OTHER_TABLES = (
+    *("concept_class", "concept_synonym", "concept_recommended", "concept_cpt4", "concept_hierarchy"),
+    *("source_to_concept_map", "source_to_standard_vocab_map", "cohort_definition", "cohort_attribute"),
+    *("cohort_inclusion", "cohort_summary_stats", "cohort_censor_stats", "cohort_checksum"),
+)
+
+
+def _words(name: str) -> str:
+    return f"_{'_'.join(re.findall('[a-z]+|[0-9]+', name.lower()))}_"
+
+
+def _is_of(entry: str, table: str) -> bool:
+    """`observation_period.csv` is not of `observation`, and nor is an extension table such as `observation_ext`."""
+    words = _words(entry)
+    longer = [other for other in (*schema.TABLES, *_OTHER_TABLES, f"{table}_ext") if table in other and other != table]
+    return _words(table) in words and not any(_words(other) in words for other in longer)
+
+
+def entries_of(table: str, entries: Iterable[str], folder: object) -> list[str]:
+    """One file or folder of any name that holds the table's, or several that are numbered from 0 or 1 without a gap."""
+    found = sorted(
+        entry
+        for entry in entries
+        if _is_of(entry, table) and not entry.startswith((".", "_", "~$")) and not re.search(_NOT_DATA, entry.lower())
+    )
+    if len(found) < 2:
+        return found
+    parts = [re.fullmatch(r"(.*[._-](?:part)?)(\d+)", re.sub(READABLE, "", entry.lower())) for entry in found]
+    numbers = sorted(int(part[2]) for part in parts if part)
+    if all(parts) and len({part[1] for part in parts if part}) == 1 and numbers[0] <= 1:
+        if gaps := [first + 1 for first, second in pairwise(numbers) if second > first + 1]:
+            raise UserError(
+                f"{folder} lacks part {gaps[0]} of `{table}`. Copy it, or put the parts in a folder {table}/."
+            )
+        if len(set(numbers)) == len(numbers):
+            return found
+    raise UserError(
+        f"{folder} may hold `{table}` twice: {', '.join(found[:5])}. Keep one and move the others away or, if they are "
+        f"parts of one export, put them in a folder {table}/."
+    )
