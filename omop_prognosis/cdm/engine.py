@@ -115,7 +115,10 @@ class Engine(ABC):
             yield
         except self.errors as error:
             cause = re.split(r"""["'\n]""", str(error).strip())[0].rstrip(": ")
-            raise UserError(f"{doing}: {cause}. Check the source's files, column types and permissions.") from None
+            raise UserError(f"{doing}: {cause}. {self._remedy(error)}") from None
+
+    def _remedy(self, error: Exception) -> str:
+        return "Check the source's files, column types and permissions."
 
     def locate(self, name: str) -> tuple[str | None, str]:
         """The schema that holds a table, and the table's name there."""

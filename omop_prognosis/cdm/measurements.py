@@ -14,8 +14,9 @@ UNKNOWN_SCALE = -1
 LAB_NUMBERS = {name: number for number, name in enumerate(LABS, 1)}
 _OPERATORS = {4171756: -2, 4171754: -1, 4171755: 1, 4172704: 2}
 _SIGNS = {"<=": -1, "≤": -1, "<": -2, ">=": 1, "≥": 1, ">": 2}
-_NUMBER = r"^\s*[<>≤≥]?=?\s*(-?[0-9]{0,30}\.?[0-9]{1,30}([eE][-+]?[0-9]{1,2})?)(\s+[a-zA-Zµ%].*|\s*%?)$"
-_SIGN = r"^\s*([<>≤≥]=?)\s*-?\.?[0-9]"
+# ≤ and ≥ stand outside brackets, because a database in SQL_ASCII sees each as three characters.
+_NUMBER = r"^\s*(?:[<>]|≤|≥)?=?\s*(-?[0-9]{0,30}\.?[0-9]{1,30}([eE][-+]?[0-9]{1,2})?)(\s+[a-zA-Zµ%].*|\s*%?)$"
+_SIGN = r"^\s*((?:[<>]|≤|≥)=?)\s*-?\.?[0-9]"
 _HUGE = 1e30
 
 

@@ -1,10 +1,14 @@
-"""PostgreSQL, through a connection that cannot write."""
+"""PostgreSQL, through transactions that cannot write and that all see one snapshot.
+
+Nothing outlasts them, neither a setting nor a prepared statement, so a pooler such as PgBouncer is left as it was.
+"""
 
 import io
 import re
 import select
 import uuid
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from typing import Any
 
 import ibis
@@ -13,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from omop_prognosis.cdm.engine import ServerEngine, identifier
+from omop_prognosis.cdm.engine import ServerEngine, identifier, quoted
 from omop_prognosis.cdm.site import Site
 from omop_prognosis.errors import UserError
 
@@ -37,6 +41,12 @@ _CONNECTION_FAULTS = (
     "timeout",
     "resolve",
 )
+_REMEDIES = {  # by SQLSTATE
+    "57014": "If the server's statement_timeout stopped it, ask for a longer one, or add "
+    "?options=-cstatement_timeout%3D0 to the URL.",
+    "55P03": "Another job is waiting to replace a table. Give the same command again once it has finished.",
+    "40001": "A standby server gave up the snapshot. Give the same command again, or read from the primary.",
+}
 
 
 class Postgres(ServerEngine):
@@ -48,12 +58,18 @@ class Postgres(ServerEngine):
         self._url = url
         self._uploads: dict[str, str] = {}
         self.database = self._connect()
-        self.connection = ibis.postgres.from_connection(self.database)
-        self._configure(self.database)
+        with self.reporting("Cannot begin to read"):
+            self._begin(self.database)
+            self._snapshot = self.database.execute("SELECT pg_export_snapshot()").fetchall()[0][0]
+            self.connection = ibis.postgres.from_connection(self.database)
+            self._configure(self.database)  # after Ibis, which sets a time zone of its own
+        self._storable: dict[str, str] = {}
 
     def _connect(self) -> psycopg.Connection:
         try:
-            return psycopg.connect(self._url, autocommit=True, connect_timeout=30)
+            return psycopg.connect(
+                self._url, autocommit=True, connect_timeout=30, client_encoding="UTF8", prepare_threshold=None
+            )
         except psycopg.Error as error:
             # The driver's message can repeat any part of a malformed URL, the password included.
             fault = next((sign for sign in _CONNECTION_FAULTS if sign in str(error)), "the URL cannot be used")
@@ -62,9 +78,27 @@ class Postgres(ServerEngine):
                 "postgresql://USER@HOST:PORT/DATABASE; PGPASSWORD or ~/.pgpass can hold the password."
             ) from None
 
+    def _begin(self, database: psycopg.Connection) -> None:
+        database.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+
+    def _end(self, database: psycopg.Connection) -> None:
+        with closing(database), suppress(psycopg.Error):
+            if database.info.transaction_status != psycopg.pq.TransactionStatus.ACTIVE:
+                database.execute("ROLLBACK")
+
+    def close(self) -> None:
+        self._end(self.database)
+
+    def _remedy(self, error: Exception) -> str:
+        state = getattr(error, "sqlstate", None) or ""
+        if isinstance(error, psycopg.OperationalError) and (not state or state.startswith(("08", "57P"))):
+            return "The connection to the server was lost. Give the same command again."
+        return _REMEDIES.get(state) or super()._remedy(error)
+
     def _configure(self, database: psycopg.Connection) -> None:
         for setting, value in {
-            "default_transaction_read_only": "on",
+            "idle_in_transaction_session_timeout": "0",  # the snapshot must outlast the training
+            "lock_timeout": "60s",  # a reader that queues behind a waiting TRUNCATE would wait for ever
             "TimeZone": self.site.time_zone,
             "jit": "off",
             # The planner takes an uploaded table for a few rows, and would scan a CDM table once for each, or sort it.
@@ -72,22 +106,29 @@ class Postgres(ServerEngine):
             "enable_mergejoin": "off",
             "work_mem": "256MB",
         }.items():
-            database.execute("SELECT set_config(%s, %s, false)", (setting, value))
+            database.execute("SELECT set_config(%s, %s, true)", (setting, value))
 
     def table(self, name: str) -> ibis.Table | None:
         # The catalogue, unlike information_schema, lists tables that the role may not read: those must not pass as
         # absent.
-        with self.reporting(f"Cannot read `{name}`"):
+        with self.reporting(f"Cannot read `{name}`"), self.database.transaction():
             rows = self.database.execute(
-                "SELECT nspname, relname, attname, format_type(atttypid, NULL) FROM pg_attribute "
+                "SELECT nspname, relname, attname, format_type(atttypid, NULL), attrelid FROM pg_attribute "
                 "JOIN pg_class ON pg_class.oid = attrelid JOIN pg_namespace ON pg_namespace.oid = relnamespace "
                 "WHERE lower(nspname) = lower(coalesce(%s, current_schema())) AND lower(relname) = %s "
                 "AND attnum > 0 AND NOT attisdropped ORDER BY attnum",
                 self.locate(name),
             ).fetchall()
-        if not rows:
-            return None
-        source = ".".join(map(identifier, rows[0][:2]))
+            if not rows:
+                return None
+            source = ".".join(map(identifier, rows[0][:2]))
+            self.database.execute(f"SELECT FROM {source} LIMIT 0".encode())  # its lock holds TRUNCATE and DROP off
+            # Those two do not respect snapshots, and either gives the table another file.
+            same = "SELECT relfilenode IN (0, pg_relation_filenode(oid)) FROM pg_class WHERE oid = %s"
+            if not self.database.execute(same, rows[0][4:]).fetchall()[0][0]:
+                raise UserError(
+                    f"The table {source} was replaced after this command began. Give the same command again."
+                )
         return self._select(name, source, {row[2]: _TYPES.get(row[3], "text") for row in rows}, '"')
 
     def _seconds(self, column: str, zoned: bool) -> str:
@@ -114,15 +155,34 @@ class Postgres(ServerEngine):
         return query.group_by(key).aggregate(**{name: query[name].min() for name in query.columns if name != key})
 
     def compile(self, query: ibis.Table) -> str:
-        return re.sub(r"upload_[0-9a-f]{32}", lambda name: self._uploads.get(name[0], name[0]), super().compile(query))
+        sql = re.sub(r"[^\x00-\x7f]", lambda found: self._as_stored(found[0]), super().compile(query))
+        return re.sub(r"upload_[0-9a-f]{32}", lambda name: self._uploads.get(name[0], name[0]), sql)
+
+    def _as_stored(self, character: str) -> str:
+        """A character that the server's encoding lacks is in no row, so it becomes one that matches nothing."""
+        if character not in self._storable:
+            try:
+                with self.database.transaction():
+                    self.database.execute("SELECT %s::text", [character])
+                self._storable[character] = character
+            except psycopg.errors.UntranslatableCharacter:
+                self._storable[character] = "\x01"
+        return self._storable[character]
 
     def _batches(self, query: ibis.Table) -> Iterator[pa.RecordBatch]:
-        return _copied(self.database, self.compile(query), query.schema().to_pyarrow())
+        sql = self.compile(query)
+        with self.database.transaction():  # a savepoint, so that a failed query leaves the snapshot standing
+            yield from _copied(self.database, sql, query.schema().to_pyarrow())
 
     def _stream(self, sql: str, columns: pa.Schema) -> Iterator[pa.RecordBatch]:
-        with self._connect() as database:
+        database = self._connect()
+        try:
+            self._begin(database)
+            database.execute(f"SET TRANSACTION SNAPSHOT {quoted(self._snapshot)}".encode())
             self._configure(database)
             yield from _copied(database, sql, columns)
+        finally:
+            self._end(database)
 
 
 def _copied(database: psycopg.Connection, sql: str, columns: pa.Schema) -> Iterator[pa.RecordBatch]:
@@ -132,9 +192,12 @@ def _copied(database: psycopg.Connection, sql: str, columns: pa.Schema) -> Itera
     types = pyarrow.csv.ConvertOptions(
         column_types=columns, true_values=["t"], false_values=["f"], null_values=[""], strings_can_be_null=True
     )
-    with database.cursor() as cursor, cursor.copy(f"COPY ({sql}) TO STDOUT (FORMAT csv)".encode()):
-        for text in _whole_rows(database.pgconn):
-            yield from pyarrow.csv.read_csv(io.BytesIO(text), names, lines, types).combine_chunks().to_batches()
+    is_bytes = database.info.parameter_status("server_encoding") == "SQL_ASCII"  # which promises no encoding at all
+    statement = f"COPY ({sql}) TO STDOUT (FORMAT csv, ENCODING '{'SQL_ASCII' if is_bytes else 'UTF8'}')"
+    with database.cursor() as cursor, cursor.copy(statement.encode()):
+        for rows in _whole_rows(database.pgconn):
+            text = io.BytesIO(rows.decode(errors="replace").encode() if is_bytes else rows)
+            yield from pyarrow.csv.read_csv(text, names, lines, types).combine_chunks().to_batches()
 
 
 def _whole_rows(server: Any) -> Iterator[bytearray]:
@@ -151,6 +214,6 @@ def _whole_rows(server: Any) -> Iterator[bytearray]:
             text = bytearray()
     for result in list(iter(server.get_result, None)):
         if result.status != psycopg.pq.ExecStatus.COMMAND_OK:
-            raise psycopg.DatabaseError(result.get_error_message())
+            raise psycopg.errors.error_from_result(result)
     if text:
         yield text
