@@ -32,11 +32,17 @@ class Cutter:
             opening = np.maximum(cutoff - round(min(self.lookback * DAY, 2 * NEVER)), opening)
         since = origin + (_DAWN if self.window.lifetime else opening)
         first, stop = np.searchsorted(block.events["moment"], [since, origin + cutoff], "right")
-        batch = offsets_of(stop - first + 1)[:-1] // (4 * BLOCK_ROWS)
+        # Visits that ended before a look-back are passed over, or many samples would each list them all.
+        latest_end = np.maximum.accumulate(block.visits["moment"] + _reach(block.visits["delay"]))
+        last_visit = np.searchsorted(block.visits["moment"], origin + cutoff, "right")
+        since = origin + (_DAWN if Domain.VISIT in self.window.lifetime else opening)
+        first_visit = np.minimum(np.searchsorted(latest_end, since, "right"), last_visit)
+        batch = offsets_of(stop - first + last_visit - first_visit + 1)[:-1] // (4 * BLOCK_ROWS)
         for part in (slice(*edges) for edges in pairwise([*np.flatnonzero(starts_of_runs(batch)), len(samples)])):
             bounds = _Bounds(origin[part], opening[part], cutoff[part])
             sample, rows, time = self._events(block, bounds, first[part], stop[part] - first[part])
-            visits, link = self._visits(block, bounds, sample, block.events["visit"].take(rows))
+            linked = block.events["visit"].take(rows)
+            visits, link = self._visits(block, bounds, first_visit[part], last_visit[part], sample, linked)
             code, value, bound = (block.events[name].take(rows) for name in ("code", "value", "bound"))
             people = samples.iloc[part][SAMPLE_COLUMNS].reset_index(drop=True)
             events = Events(sample, time, code, value, bound, link)
@@ -62,11 +68,15 @@ class Cutter:
         return sample[seen], rows[seen], time[seen]
 
     def _visits(
-        self, block: Block, bounds: "_Bounds", event_sample: np.ndarray, linked: np.ndarray
+        self,
+        block: Block,
+        bounds: "_Bounds",
+        first: np.ndarray,
+        stop: np.ndarray,
+        event_sample: np.ndarray,
+        linked: np.ndarray,
     ) -> tuple[Visits, np.ndarray]:
         """The visits that may be seen, and for each event its row among them, from its `linked` row of the block."""
-        edges = [bounds.origin + _DAWN, bounds.origin + bounds.cutoff]
-        first, stop = np.searchsorted(block.visits["moment"], edges, "right")
         sample, rows, start = bounds.spread(block.visits, first, stop - first)
         known = _known(start, block.visits["delay"][rows])
         seen = np.flatnonzero((known > bounds.opening[sample]) | (Domain.VISIT in self.window.lifetime))
@@ -77,7 +87,7 @@ class Cutter:
         runs = np.flatnonzero(starts_of_runs(event_sample, linked))
         owner, linked = event_sample[runs], linked[runs]
         place = linked + (offsets_of(stop - first)[:-1] - first)[owner]
-        link = number[np.where((linked >= 0) & (linked < stop[owner]), place, -1)]
+        link = number[np.where((linked >= first[owner]) & (linked < stop[owner]), place, -1)]
         return visits, np.repeat(link, np.diff(runs, append=len(event_sample)))
 
 
@@ -109,6 +119,11 @@ def _without(events: Events, hidden: pd.Series, names: np.ndarray) -> Events:
     value = np.where(found < 0, events.value, np.array([*values.values(), 0], np.float32)[found])
     altered = replace(events, value=value, bound=events.bound * (found < 0))
     return altered.take((found < 0) | ~np.isnan(value))
+
+
+def _reach(delay: np.ndarray) -> np.ndarray:
+    """An open visit reaches past any cutoff, but not as far as the next person's records."""
+    return np.where(delay == OPEN, NEVER, delay.astype(np.int64))
 
 
 def _known(time: np.ndarray, delay: np.ndarray) -> np.ndarray:
