@@ -10,17 +10,18 @@ from ibis import _
 from pydantic import field_validator, model_validator
 
 from omop_prognosis import DAY, Cdm, ConceptSet, UserError, day_end, read_text
+from omop_prognosis_ohdsi import definitions
+from omop_prognosis_ohdsi.additions import Additions
 from omop_prognosis_ohdsi.tables import Entries, EntryCohort, EntryOutcome
 
 _EPOCH = ibis.date("1970-01-01")
-_NEED_THE_END = ("EraLength", "VisitLength", "PeriodLength", "EraEndDate", "OccurrenceEndDate", "AgeAtEnd")
 
 
 class _Tables:
     """The one method of an Ibis back end that the cohort engine calls when it materialises nothing."""
 
-    def __init__(self, cdm: Cdm) -> None:
-        self.cdm = cdm
+    def __init__(self, cdm: Cdm, additions: Additions) -> None:
+        self.cdm, self.additions = cdm, additions
 
     def table(self, name: str, database: str | None = None) -> ibis.Table:
         if name == "observation_period":
@@ -28,25 +29,18 @@ class _Tables:
                 "person_id", observation_period_start_date=_.start, observation_period_end_date=_.end
             )
             rows = rows.mutate(observation_period_id=_.observation_period_start_date)
+        elif name == "dose_era":
+            rows = self.additions.own_periods(self.cdm)
         else:
             rows = self.cdm.as_given(name)
         dates = [column for column in rows.columns if column.endswith("_date")]
         if dates and name != "death":  # exports often leave the record id out, and the engine joins on it
             order = ibis.row_number().over(group_by="person_id", order_by=rows.columns)
             rows = rows.mutate(**{f"{name}_id": ibis.coalesce(rows[f"{name}_id"], order)})
+        rows = self.additions.marked(rows) if name == "measurement" else rows
         return rows.mutate(
             **{date: (_EPOCH + (rows[date] // DAY).cast("int32").as_interval("D")).cast("date") for date in dates}
         )
-
-
-def _reaches_ahead(part: Any) -> bool:
-    if isinstance(part, list):
-        return any(map(_reaches_ahead, part))
-    if not isinstance(part, dict):
-        return False
-    end = (part.get("StartWindow") or {}).get("End") or {}
-    later = end.get("Coeff") == 1 and end.get("Days") != 0
-    return later or any(part.get(key) for key in ("PostDays", *_NEED_THE_END)) or _reaches_ahead(list(part.values()))
 
 
 class _FromAtlas(Entries):
@@ -62,8 +56,8 @@ class _FromAtlas(Entries):
     @classmethod
     def _is_a_cohort(cls, text: str) -> str:
         try:
-            json.loads(text)["PrimaryCriteria"]
-        except (ValueError, KeyError, TypeError):
+            definitions.require_carried_out(json.loads(text))
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError("That is not an ATLAS cohort definition: expected JSON with PrimaryCriteria.") from None
         return text
 
@@ -79,15 +73,17 @@ class _FromAtlas(Entries):
             raise UserError(
                 "An ATLAS cohort needs ohdsi-circepy. Install omop-prognosis with its [atlas] extra."
             ) from None
-        members = [
+        definition = json.loads(self.definition)
+        additions = Additions(definition)
+        members = additions.codesets + [
             (listed["id"], concept)
-            for listed in json.loads(self.definition).get("ConceptSets", [])
+            for listed in definition.get("ConceptSets") or ()
             for concept in cdm.concepts.expand(ConceptSet.from_atlas(json.dumps(listed), f"Concept set {listed['id']}"))
         ]
         try:
             rows = build_cohort(
-                cohort_expression_from_json(self.definition),
-                backend=_Tables(cdm),
+                cohort_expression_from_json(json.dumps(definition)),
+                backend=_Tables(cdm, additions),
                 cdm_schema="cdm",
                 codeset_table=cdm.upload(pd.DataFrame(members, columns=["codeset_id", "concept_id"], dtype="int64")),
                 materialize=False,
@@ -106,17 +102,7 @@ class _FromAtlas(Entries):
 class AtlasCohort(_FromAtlas, EntryCohort):
     @property
     def looks_ahead(self) -> bool:
-        definition = json.loads(self.definition)
-        entry = [definition.get(key) for key in ("PrimaryCriteria", "AdditionalCriteria", "InclusionRules")]
-        last = any(
-            (limit or {}).get("Type") == "Last"
-            for limit in (
-                entry[0].get("PrimaryCriteriaLimit"),
-                definition.get("QualifiedLimit"),
-                definition.get("ExpressionLimit"),
-            )
-        )
-        return self.uses_later_records or last or _reaches_ahead(entry)
+        return self.uses_later_records or definitions.looks_ahead(json.loads(self.definition))
 
 
 class AtlasOutcome(_FromAtlas, EntryOutcome):
