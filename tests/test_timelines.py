@@ -1,5 +1,6 @@
 """Sorting, cutting and counting, against plain loops."""
 
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 import pytest
 
 import omop_prognosis as op
+from omop_prognosis.testing import TinyCdm
 from omop_prognosis.timeline.store import gather
 
 DAY, INPATIENT, OUTPATIENT = op.DAY, 9201, 9202
@@ -114,3 +116,20 @@ def test_timelines_and_their_census_match_plain_loops(seed, tmp_path, monkeypatc
         np.testing.assert_array_equal(
             census.quantiles(name, shares), np.quantile(values, shares, method="inverted_cdf")
         )
+
+
+def test_memory_follows_what_samples_see_and_not_samples_times_visits(tmp_path):
+    days = pd.date_range("2010-01-01", periods=3000)
+    cdm = TinyCdm().person(1)
+    for day in days:
+        cdm.visit(1, f"{day:%F}", f"{day:%F}", OUTPATIENT)
+    with op.open_cdm(cdm.write(tmp_path)) as view:
+        cutoffs = (days.as_unit("s").astype("int64") + DAY).to_numpy()
+        samples = pd.concat([view.fetch(view.persons)] * len(days)).assign(index_time=0, cutoff_time=cutoffs)
+        timelines = op.Timelines.of(gather(view, [samples], tmp_path), samples, 10)
+        tracemalloc.start()
+        seen = sum(timelines.map(lambda timeline: len(timeline.visits.sample)))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert seen == pytest.approx(10 * len(days), rel=0.11)
+    assert peak < 8 * len(days) ** 2 / 4  # half of one integer for each pair of a sample and an earlier visit
