@@ -28,7 +28,7 @@ def need(found, what):
 
 @pytest.fixture(scope="module")
 def cdm(tmp_path_factory):
-    """With what engines tend to disagree on: huge ids, times before 1970 and with a zone, bounds and clocks in text."""
+    """With what engines disagree on: huge ids, times before 1970 and with a zone, bounds, units and clocks in text."""
 
     def roughen(name, frame):
         for key in {"person_id", "subject_id"} & set(frame):
@@ -38,6 +38,9 @@ def cdm(tmp_path_factory):
             frame["value_source_value"] = pd.array(np.where(row % 50 == 0, " <15", None), pd.ArrowDtype(pa.string()))
             frame["measurement_time"] = pd.array(np.where(row % 70 == 0, "1:30 PM", None), pd.ArrowDtype(pa.string()))
             frame.loc[row % 100 == 0, "value_as_number"] = None
+            units = np.array(["µmol / Litre", "mL/min/{1.73_m²}", "x10*3/mm3", "[degF]", "?", None, "mg/dl"])
+            frame["unit_source_value"] = pd.array(units[row % len(units)], pd.ArrowDtype(pa.string()))
+            frame.loc[row % 9 == 0, "unit_concept_id"] = 0
             frame.loc[row % 35 == 0, "measurement_datetime"] = None
         if name == "drug_exposure":
             frame.loc[::40, "drug_exposure_start_datetime"] -= timedelta(days=20_000)

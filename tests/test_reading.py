@@ -172,7 +172,7 @@ def test_damaged_or_doubled_files_are_refused(tmp_path):
     pq.write_table(
         table.set_column(0, "person_id", table[0].cast(pa.float64(), safe=False)), tmp_path / "measurement.parquet"
     )
-    with pytest.raises(op.UserError, match="holds `measurement` twice"):
+    with pytest.raises(op.UserError, match="hold `measurement` twice"):
         creatinines(tmp_path)
     (tmp_path / "measurement.csv.gz").unlink()
     with pytest.raises(op.UserError, match="person_id is not a whole number"):

@@ -11,7 +11,7 @@ from ibis import _
 from omop_prognosis.cdm import schema
 from omop_prognosis.cdm.engine import Chores
 from omop_prognosis.cdm.labs import LABS, UNITS
-from omop_prognosis.cdm.measurements import UNKNOWN_SCALE
+from omop_prognosis.cdm.measurements import UNKNOWN_SCALE, UNKNOWN_UNIT
 from omop_prognosis.cdm.view import Cdm
 
 _KEPT = "kept"  # in place of a null `problem`, which pandas 2 gives as None and pandas 3 as NaN
@@ -76,6 +76,7 @@ def _lab_values(cdm: Cdm) -> pd.DataFrame:
         (rows.value.isnull() & rows.worded, "not converted: value_as_number holds text that is no number"),
         (rows.value.isnull(), "no number"),
         (rows.unit == UNKNOWN_SCALE, "not converted: set default_units in the site file"),
+        (rows.unit == UNKNOWN_UNIT, "not converted: add its unit_source_value to local_units in the site file"),
         (rows.unit != 0, "not converted: set local_units in the site file"),
         else_="used",
     )

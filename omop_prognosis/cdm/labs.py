@@ -18,6 +18,7 @@ class Lab:
     shift: dict[str, float] = field(default_factory=dict)
     above: tuple[float, str] | None = None
     below: tuple[float, str] | None = None
+    doubt: tuple[float, float] | None = None
     needs_unit: bool = False
     counts_as: str | None = None
     measures: str | None = None
@@ -25,6 +26,8 @@ class Lab:
 
 _CATALOGUE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 UNITS: dict[str, dict[str, Any]] = _CATALOGUE["units"]
+BY_MASS: list[int] = _CATALOGUE["scales"]["mass"]
+BY_MOLES: list[int] = _CATALOGUE["scales"]["moles"]
 LABS = {name: Lab(name, **facts) for name, facts in _CATALOGUE["labs"].items()}
 
 

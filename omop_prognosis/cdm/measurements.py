@@ -1,16 +1,18 @@
 """Reads a measurement's number and bound, and converts the catalogue's labs to one unit each."""
 
-from functools import cached_property
+import re
+from functools import cached_property, reduce
+from itertools import accumulate
 
 import ibis
 import pyarrow as pa
 
 from omop_prognosis.cdm.concepts import Concepts
 from omop_prognosis.cdm.engine import Engine
-from omop_prognosis.cdm.labs import LABS, UNITS
+from omop_prognosis.cdm.labs import BY_MASS, BY_MOLES, LABS, UNITS, Lab
 from omop_prognosis.errors import UserError
 
-UNKNOWN_SCALE = -1
+UNKNOWN_SCALE, UNKNOWN_UNIT = -1, -2  # in place of a unit: none is given, or its text is not understood
 LAB_NUMBERS = {name: number for number, name in enumerate(LABS, 1)}
 _OPERATORS = {4171756: -2, 4171754: -1, 4171755: 1, 4172704: 2}
 _SIGNS = {"<=": -1, "≤": -1, "<": -2, ">=": 1, "≥": 1, ">": 2}
@@ -18,6 +20,15 @@ _SIGNS = {"<=": -1, "≤": -1, "<": -2, ">=": 1, "≥": 1, ">": 2}
 _NUMBER = r"^\s*(?:[<>]|≤|≥)?=?\s*(-?[0-9]{0,30}\.?[0-9]{1,30}([eE][-+]?[0-9]{1,2})?)(\s+[a-zA-Zµ%].*|\s*%?)$"
 _SIGN = r"^\s*((?:[<>]|≤|≥)=?)\s*-?\.?[0-9]"
 _HUGE = 1e30
+_RESPELLINGS = (  # of a unit in lower case
+    (r"[ _{}()|]|\[|\]|°|×|^x|cells?|creat(inine)?", ""),  # noqa: RUF001
+    ("lit(er|re)s?", "l"),
+    ("µ|μ|micro|mc", "u"),
+    ("mm3|cumm", "ul"),
+    (r"m²|m\^2", "m2"),
+    ("10[*e]", "10^"),
+)
+_NO_UNIT = ("", "-", "0", "none", "null", "n/a", "unknown", "nomatchingconcept")
 
 
 def with_results(rows: ibis.Table) -> ibis.Table:
@@ -33,11 +44,37 @@ def with_results(rows: ibis.Table) -> ibis.Table:
     return rows.mutate(value=value, bound=bound.cast("int16"), text=text)
 
 
+def _respelt(text: str) -> str:
+    return reduce(lambda text, change: re.sub(*change, text), _RESPELLINGS, text.lower())
+
+
+_UNIT_IDS = {
+    _respelt(text): facts["ids"][0] for unit, facts in UNITS.items() for text in (unit, *facts.get("spellings", ()))
+}
+
+
 def _unit_id(name: str) -> int:
-    for unit, facts in UNITS.items():
-        if name.lower() in (unit.lower(), *facts.get("spellings", ())):
-            return facts["ids"][0]
-    raise UserError(f"The site file names the unit '{name}'. Choose from: {', '.join(UNITS)}.")
+    if _respelt(name) not in _UNIT_IDS:
+        raise UserError(f"The site file names the unit '{name}'. Choose from: {', '.join(UNITS)}.")
+    return _UNIT_IDS[_respelt(name)]
+
+
+def _with_no_unit(lab: Lab, concept: int, default: str | None) -> dict[str, float]:
+    """What to take for a missing unit: by the site's `default`, the concept's scale, or the value's size."""
+    if concept in BY_MOLES:
+        molar = [unit for unit in lab.factors if "mol" in unit]
+        if molar and not (default and _unit_id(default) in map(_unit_id, molar)):
+            default = molar[0]
+    by_size = None if default else lab.above or lab.below
+    doubt = lab.doubt if lab.doubt and not default and concept not in BY_MASS else (_HUGE, _HUGE)
+    return {
+        "default_unit": _unit_id(default or lab.unit) if default or not lab.needs_unit else UNKNOWN_SCALE,
+        "above": float(lab.above[0]) if by_size and lab.above else _HUGE,
+        "below": float(lab.below[0]) if by_size and lab.below else -_HUGE,
+        "unit_by_size": _unit_id(by_size[1]) if by_size else UNKNOWN_SCALE,
+        "doubt_above": float(doubt[0]),
+        "doubt_to": float(doubt[1]),
+    }
 
 
 class Converter:
@@ -45,6 +82,10 @@ class Converter:
         self._engine, self._concepts = engine, concepts
         if unknown := set(engine.site.default_units) - set(LABS):
             raise UserError(f"`default_units` names the lab '{min(unknown)}'. Choose from: {', '.join(LABS)}.")
+        local = {given: _unit_id(meant) for given, meant in engine.site.local_units.items()}
+        self._local_ids = {given: unit for given, unit in local.items() if isinstance(given, int)}
+        self._spellings = dict.fromkeys(_NO_UNIT, 0) | _UNIT_IDS
+        self._spellings |= {_respelt(text): unit for text, unit in local.items() if isinstance(text, str)}
 
     @cached_property
     def _members(self) -> ibis.Table:
@@ -52,23 +93,19 @@ class Converter:
         members: dict[int, dict[str, float]] = {}
         for name, lab in LABS.items():
             default = self._engine.site.default_units.get(name)
-            by_size = None if default else lab.above or lab.below
             facts = {
                 "lab_source": LAB_NUMBERS[name],
                 "lab": LAB_NUMBERS[lab.counts_as or name],
                 "least": lab.keep[0] - 1e-9,
                 "most": lab.keep[1] + 1e-9,
-                "default_unit": _unit_id(default or lab.unit) if default or not lab.needs_unit else UNKNOWN_SCALE,
-                "above": float(lab.above[0]) if by_size and lab.above else _HUGE,
-                "below": float(lab.below[0]) if by_size and lab.below else -_HUGE,
-                "unit_by_size": _unit_id(by_size[1]) if by_size else UNKNOWN_SCALE,
             }
-            members |= {concept: {"member": concept, **facts} for concept in self._concepts.ids(name)}
+            for concept in self._concepts.ids(name):
+                members[concept] = {"member": concept, **facts, **_with_no_unit(lab, concept, default)}
         return self._engine.upload(pa.Table.from_pylist(list(members.values())))
 
     @cached_property
     def _factors(self) -> ibis.Table:
-        local = {unit: _unit_id(name) for unit, name in self._engine.site.local_units.items()}
+        local = self._local_ids
         rows = [
             {
                 "of_lab": LAB_NUMBERS[name],
@@ -82,17 +119,33 @@ class Converter:
         ]
         return self._engine.upload(pa.Table.from_pylist(rows))
 
+    @cached_property
+    def _units_by_place(self) -> ibis.Table:
+        """Each spelling's unit, by where it begins in one string of them all."""
+        places = accumulate((len(text) + 1 for text in self._spellings), initial=0)
+        rows = [
+            {"place": place, "written": unit} for place, unit in zip(places, self._spellings.values(), strict=False)
+        ]
+        return self._engine.upload(pa.Table.from_pylist(rows))
+
+    def _with_written_units(self, rows: ibis.Table) -> ibis.Table:
+        """Adds `written`: the unit in `unit_source_value`; 0 if it has none or is not needed; null if unknown."""
+        # A CASE would respell the text again for each of its branches, and only numbers can be uploaded.
+        text = reduce(lambda text, change: text.re_replace(*change), _RESPELLINGS, rows.unit_source_value.lower())
+        place = ibis.literal(f"|{'|'.join(self._spellings)}|").find("|" + text + "|").cast("int64")
+        needed = (rows.unit_concept_id.fill_null(0) == 0) & rows.unit_source_value.notnull()
+        return rows.left_join(self._units_by_place, needed.ifelse(place, 0) == self._units_by_place.place)
+
     def convert(self, rows: ibis.Table) -> ibis.Table:
         """Adds `lab` (its number, or null), `unit` (0 once converted) and `impossible`, and converts `value`."""
-        rows = self._engine.settle(rows).left_join(self._members, ibis._.concept == self._members.member)
-        spellings = [
-            (spelling, facts["ids"][0])
-            for unit, facts in UNITS.items()
-            for spelling in (unit.lower(), *facts.get("spellings", ()))
-        ]
-        written = rows.unit_source_value.strip().lower().cases(*spellings)
-        sized = ((rows.value > rows.above) | (rows.value <= rows.below)).ifelse(rows.unit_by_size, rows.default_unit)
-        inferred = rows.lab.isnull().ifelse(0, ibis.coalesce(written, sized, rows.default_unit))
+        rows = self._with_written_units(self._engine.settle(rows))
+        rows = rows.left_join(self._members, ibis._.concept == self._members.member)
+        sized = ibis.cases(
+            ((rows.value > rows.doubt_above) & (rows.value <= rows.doubt_to), UNKNOWN_SCALE),
+            ((rows.value > rows.above) | (rows.value <= rows.below), rows.unit_by_size),
+            else_=rows.default_unit,
+        )
+        inferred = rows.lab.isnull().ifelse(0, ibis.coalesce(rows.written.fill_null(UNKNOWN_UNIT).nullif(0), sized))
         rows = rows.mutate(unit=ibis.coalesce(rows.unit_concept_id.nullif(0), inferred).cast("int64"))
         factors = self._factors
         rows = rows.left_join(factors, [rows.lab_source == factors.of_lab, rows.unit == factors.of_unit])

@@ -2,10 +2,10 @@
 
 from datetime import date
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from omop_prognosis.cdm.concept_sets import ConceptSet, anchor_files
 from omop_prognosis.options import Options, read_toml, require_format
@@ -27,7 +27,7 @@ class Site(Options):
     concept_sets: dict[str, ConceptSet] = {}
     local_codes: dict[str, tuple[int, ...]] = {}
     default_units: dict[str, str] = {}
-    local_units: dict[int, str] = {}
+    local_units: dict[Annotated[int | str, Field(union_mode="left_to_right")], str] = {}  # by concept id or by text
     scratch: str | None = None
     spark: dict[str, str] = {}
 

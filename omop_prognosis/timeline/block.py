@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from omop_prognosis.cdm.labs import LABS
-from omop_prognosis.cdm.measurements import UNKNOWN_SCALE
+from omop_prognosis.cdm.measurements import UNKNOWN_SCALE, UNKNOWN_UNIT
 from omop_prognosis.cdm.schema import Domain
 from omop_prognosis.timeline.arrays import sort_order, starts_of_runs
 
@@ -15,6 +15,7 @@ BLOCK_ROWS = 500_000  # small enough for the processor's cache, and to pack a so
 OPEN = 2**31 - 1  # the delay of a visit that has not ended
 NO_VISIT = -1
 _PERSON_SHIFT = 40  # bits enough for any time
+_UNIT_NAMES = {UNKNOWN_SCALE: "no-unit", UNKNOWN_UNIT: "unknown-unit"}
 _LAB_NAMES = list(LABS)
 _DOMAIN_NAMES = [domain.name for domain in Domain]
 Arrays = dict[str, np.ndarray]
@@ -74,7 +75,7 @@ def _numbered_codes(rows: Arrays) -> tuple[np.ndarray, Arrays]:
 @lru_cache(1 << 17)
 def _code_name(domain: int, concept: int, unit: int) -> str:
     name = f"{_DOMAIN_NAMES[domain]}:{_LAB_NAMES[-concept - 1] if concept < 0 and domain == Domain.LAB else concept}"
-    return f"{name}/{'no-unit' if unit == UNKNOWN_SCALE else unit}" if unit else name
+    return f"{name}/{_UNIT_NAMES.get(unit, unit)}" if unit else name
 
 
 def _visit_rows(person: np.ndarray, visit_id: np.ndarray, events: np.ndarray, visits: np.ndarray) -> np.ndarray:
