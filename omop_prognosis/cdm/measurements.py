@@ -45,7 +45,7 @@ def with_results(rows: ibis.Table) -> ibis.Table:
 
 
 def _respelt(text: str) -> str:
-    return reduce(lambda text, change: re.sub(*change, text), _RESPELLINGS, text.lower())
+    return reduce(lambda text, change: re.sub(change[0], change[1], text), _RESPELLINGS, text.lower())
 
 
 _UNIT_IDS = {
