@@ -18,6 +18,8 @@ from hub_server import TOKEN, revision, running_hub
 from omop_prognosis.testing import TinyCdm
 from stored_risks import STORED
 
+pytestmark = pytest.mark.slow
+
 KEY = ["person_id", "model", "horizon"]
 
 
@@ -76,8 +78,7 @@ def test_the_papers_form_loads_from_the_hub_with_stock_transformers_alone(hub, e
 import sys
 sys.modules["omop_prognosis"] = None
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-pytestmark = pytest.mark.slowtext = "[CLS] [MALE] [SEP] [AGE_70] [LAB] LAB:egfr [Q1]"
+text = "[CLS] [MALE] [SEP] [AGE_70] [LAB] LAB:egfr [Q1]"
 inputs = AutoTokenizer.from_pretrained("ward/paper")(text, return_tensors="pt")
 model = AutoModelForSequenceClassification.from_pretrained("ward/paper")
 print(type(model).__name__, model.config.id2label[1], list(model(**inputs).logits.shape), 1 in inputs["input_ids"])
