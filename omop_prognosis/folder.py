@@ -41,7 +41,7 @@ def write_json(path: Path, content: object) -> None:
 
 def read_marker(path: Path) -> dict:
     try:
-        marker = json.loads((path / MARKER).read_text())
+        marker = json.loads((path / MARKER).read_text(encoding="utf-8"))
         found = marker["omop_prognosis_format"]
     except (OSError, ValueError, KeyError, TypeError):
         return {}
@@ -85,7 +85,7 @@ class RunFolder:
         same = (
             marker["command"] == self.command
             and self._fingerprint.exists()
-            and self._fingerprint.read_text() == fingerprint
+            and self._fingerprint.read_text(encoding="utf-8") == fingerprint
         )
         if marker["finished"] and same and not again:
             return False
@@ -100,7 +100,7 @@ class RunFolder:
             self._fingerprint.unlink(missing_ok=True)
             self._clear()
             with atomically(self._fingerprint) as partial:
-                partial.write_text(fingerprint)
+                partial.write_text(fingerprint, encoding="utf-8")
         self.work.mkdir(exist_ok=True)
         return True
 

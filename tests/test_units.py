@@ -1,8 +1,11 @@
 """A unit is read from what the row says. Where that leaves doubt, the value is set aside and counted."""
 
+import json
+
 import pytest
 
 import omop_prognosis as op
+from conftest import command
 from omop_prognosis.testing import TinyCdm
 
 LOCAL_GLUCOSE, ASIDE = 2000000001, -1
@@ -71,3 +74,10 @@ def test_the_site_file_names_texts_and_defaults_but_overrides_neither_a_text_nor
     )
     with op.open_cdm(with_units(rows).write(tmp_path / "cdm"), site) as view:
         assert converted(view) == pytest.approx([7, 252, ASIDE, 3.1, 1], rel=0.01)
+
+
+def test_the_machines_text_encoding_does_not_matter(tmp_path):
+    cdm = with_units([(3016723, 88.4, None, "µmol/L")]).write(tmp_path)
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    found = json.loads(command("check", "ckd", "--cdm", cdm, "--json", env=ascii_only).stdout)
+    assert [row["fate"] for row in found["units"]] == ["used"]

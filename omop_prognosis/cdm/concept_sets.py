@@ -71,7 +71,7 @@ def _from_atlas(text: str, where: str) -> dict[str, Any]:
 
 @cache
 def built_in() -> dict[str, ConceptSet]:
-    listed = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+    listed = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
     return {name: ConceptSet.model_validate(members) for name, members in listed.items()}
 
 

@@ -24,7 +24,7 @@ class Lab:
     measures: str | None = None
 
 
-_CATALOGUE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+_CATALOGUE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 UNITS: dict[str, dict[str, Any]] = _CATALOGUE["units"]
 BY_MASS: list[int] = _CATALOGUE["scales"]["mass"]
 BY_MOLES: list[int] = _CATALOGUE["scales"]["moles"]

@@ -34,5 +34,7 @@ def write_plugin(name: str, out: Path | None = None) -> Path:
         "module": f"{module}.py",
         "test": f"test_{module}.py",
     }.items():
-        (folder / target).write_text(Template((_TEMPLATES / f"{template}.txt").read_text()).substitute(names))
+        (folder / target).write_text(
+            Template((_TEMPLATES / f"{template}.txt").read_text(encoding="utf-8")).substitute(names), encoding="utf-8"
+        )
     return folder

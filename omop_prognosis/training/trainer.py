@@ -166,7 +166,7 @@ def _last_checkpoint(folder: Path) -> tuple[Path | None, dict[str, Any]]:
     """`Trainer` writes its state last, so a checkpoint without one was cut short."""
     for checkpoint in sorted(folder.glob("checkpoint-*"), key=lambda path: -int(path.name.split("-")[1])):
         try:
-            return checkpoint, json.loads((checkpoint / "trainer_state.json").read_text())
+            return checkpoint, json.loads((checkpoint / "trainer_state.json").read_text(encoding="utf-8"))
         except (OSError, ValueError):
             shutil.rmtree(checkpoint)
     return None, {}

@@ -80,7 +80,7 @@ class Ensemble(Model):
 
 class FittedEnsemble(Fitted):
     def __init__(self, folders: Folders) -> None:
-        state = json.loads((folders.public / _STATE).read_text())
+        state = json.loads((folders.public / _STATE).read_text(encoding="utf-8"))
         self.weights = state["weights"]
         self.members = [
             Bundle.open(folders.public / "members" / name, folders.registry, folders.private / name)

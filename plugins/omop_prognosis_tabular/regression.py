@@ -60,7 +60,7 @@ class Regression(Learner):
         return expit(self.contributions(fit, table).sum(axis=1) + fit["intercept"])
 
     def save(self, fit: Settings, path: Path) -> None:
-        path.write_text(json.dumps(fit))
+        path.write_text(json.dumps(fit), encoding="utf-8")
 
     def load(self, path: Path) -> Settings:
-        return json.loads(path.read_text())
+        return json.loads(path.read_text(encoding="utf-8"))
