@@ -97,9 +97,9 @@ class _Group:
 
     def counts(self) -> Row:
         """Of those analysed. Weighting keeps the censored in the analysis, and dropping does not."""
-        case, known = self.labels.case(self.horizon), self.labels.known(self.horizon)
-        analysed = known | (not self.labels.drop_censored)
-        people = {"patients": self.count(analysed), "events": self.count(case), "non_events": self.count(known & ~case)}
+        analysed = self.labels.known(self.horizon) | (not self.labels.drop_censored)
+        events, non_events = self.labels.people_by_outcome(self.horizon, self.people)
+        people = {"patients": self.count(analysed), "events": events, "non_events": non_events}
         return people | {"samples": int(analysed.sum())}
 
     def by_scored(self, models: Sequence[Scores]) -> Iterator[tuple["_Group", list[Scores]]]:
