@@ -149,12 +149,15 @@ class Fitted(ABC):
         required: Groups of code names. It scores nobody without a number for one code of each group.
         notes: Sentences for the report and the card.
         history: For learning curves: stage, epoch, training_loss and validation_loss.
+        coefficients: Of a regression, for the report: term, coefficient, low and high, on the log scale, and `ratio`,
+            which names their exponential, such as "hazard ratio". The 95% limits are NaN where there are none.
     """
 
     inputs: frozenset[str] | None = None
     required: Sequence[Sequence[str]] = ()
     notes: Sequence[str] = ()
     history: Sequence[Mapping[str, Any]] = ()
+    coefficients: Sequence[Mapping[str, Any]] = ()
 
     @abstractmethod
     def predict(self, timelines: Timelines) -> np.ndarray:
