@@ -88,7 +88,7 @@ class CdmView(CheckedRows, Cdm):
             rows = rows.left_join(inferred, ["person_id", "time"]).select(*rows.columns, "next_visit")
             unstated = _.next_visit.fill_null(NEVER)
         unstated = (_.kind == "inpatient").ifelse(unstated, _.time)
-        rows = rows.mutate(end=_.end.isnull().ifelse(unstated, _.is_open.ifelse(NEVER, _.end)))
+        rows = rows.mutate(has_end=_.end.notnull(), end=_.end.isnull().ifelse(unstated, _.is_open.ifelse(NEVER, _.end)))
         return self.engine.as_view(rows.mutate(end=(rows.end > rows.until).ifelse(NEVER, rows.end)))
 
     @cached_property

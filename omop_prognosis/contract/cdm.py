@@ -36,7 +36,10 @@ class Cdm(ABC):
     @property
     @abstractmethod
     def visits(self) -> ibis.Table:
-        """The visits: person_id, visit_id, concept, kind, time, end (`NEVER` while open) and care_site_id."""
+        """The visits: person_id, visit_id, concept, kind, time, end (`NEVER` while open), has_end and care_site_id.
+
+        `has_end` is false if the row states no usable end, so that `end` is inferred.
+        """
 
     @property
     @abstractmethod
