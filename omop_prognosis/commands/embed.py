@@ -1,26 +1,28 @@
 """`embed`: a vector for each patient of any CDM, from a sequence model or an encoder."""
 
-import logging
 from datetime import date
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow.parquet
 
 from omop_prognosis.contract.registry import Registry
-from omop_prognosis.errors import UserError
 from omop_prognosis.pipeline.outputs import announce_rows, with_timestamps, write_patients
-from omop_prognosis.pipeline.scoring import cdm_for_scoring, eligible, end_of
+from omop_prognosis.pipeline.scoring import (
+    announce_people,
+    cdm_for_scoring,
+    eligible,
+    end_of,
+    read_timelines,
+    require_replaceable,
+    require_suffix,
+)
 from omop_prognosis.pipeline.workspace import PathLike
 from omop_prognosis.sharing.coverage import coverage_of, require_needs_met
 from omop_prognosis.sharing.hub import ModelLike, load_model
 from omop_prognosis.sources.site import SiteFile
-from omop_prognosis.timeline.store import read_records
-from omop_prognosis.timeline.timelines import StoredTimelines
 from omop_prognosis.training.embeddings import Embedder
 
-log = logging.getLogger(__name__)
 COLUMNS = ["person_id", "cutoff_time", "embedding"]
 
 
@@ -53,33 +55,21 @@ def embed(
         ['person_id', 'cutoff_time', 'embedding']
     """
     now, path = end_of(as_of), None if out is None else Path(out)
-    if path and path.suffix.lower() != ".parquet":
-        raise UserError(f"--out must be a file that ends in .parquet; got {path}.")
-    if path and path.is_file() and not _holds_embeddings(path):
-        raise UserError(f"{path} already holds something other than embeddings. Choose another --out.")
+    require_suffix(path, [".parquet"])
+    require_replaceable(path, "embeddings", lambda names: names == COLUMNS)
     bundle = load_model(model, registry)
     embedder, vectors = Embedder(bundle), list[np.ndarray]()
     with cdm_for_scoring(bundle.study, cdm, site, path, now) as (view, scratch):
         samples, others = eligible(bundle.study, view, now)
         if len(samples):
-            store = read_records(view, [samples], scratch, count_rows=True)
-            timelines = StoredTimelines.from_store(store, samples, None)
+            timelines, samples = read_timelines(view, samples, scratch, now)
             require_needs_met(bundle, timelines, frozenset(embedder.tokenizer.code_ids))
             if bundle.manifest.kind == "model":  # an encoder keeps no summary of its inputs to compare with
                 coverage_of([bundle], timelines)
-            samples, vectors = samples.loc[timelines.sample_ids], list(embedder.embed(timelines))
+            vectors = list(embedder.embed(timelines))
         announce_rows(view)
     found = samples[COLUMNS[:2]].assign(embedding=pd.Series(vectors, samples.index, object))
-    log.info(f"Embedded {found['person_id'].nunique():,} people.")
-    for reason, people in others.groupby("reason")["person_id"].nunique().items():
-        log.info(f"  Not embedded, {people:,}: {reason}.")
+    announce_people("embedded", found, others)
     if path:
         write_patients(found, path)
     return with_timestamps(found)
-
-
-def _holds_embeddings(path: Path) -> bool:
-    try:
-        return pyarrow.parquet.read_schema(path).names == COLUMNS
-    except ValueError:
-        return not path.stat().st_size

@@ -10,7 +10,15 @@ import pandas as pd
 from omop_prognosis.contract.registry import Registry
 from omop_prognosis.errors import UserError
 from omop_prognosis.folder import atomically
-from omop_prognosis.pipeline.scoring import cdm_for_scoring, eligible, end_of, input_ages, risks_as_of, withheld
+from omop_prognosis.pipeline.scoring import (
+    cdm_for_scoring,
+    eligible,
+    end_of,
+    read_timelines,
+    require_suffix,
+    risks_as_of,
+    withheld,
+)
 from omop_prognosis.pipeline.workspace import PathLike
 from omop_prognosis.report import figures
 from omop_prognosis.report.attribution import by_removal, group_names
@@ -20,11 +28,8 @@ from omop_prognosis.sharing.coverage import require_needs_met
 from omop_prognosis.sharing.hub import ModelLike, load_model
 from omop_prognosis.sources.site import SiteFile
 from omop_prognosis.study import as_integers
-from omop_prognosis.timeline.store import read_records
-from omop_prognosis.timeline.timelines import StoredTimelines
 from omop_prognosis.wording import format_days
 
-_KINDS = ("html", "png", "svg", "pdf")
 _SHOWN = 10
 
 
@@ -69,21 +74,17 @@ def explain(
         [1825]
     """
     path, now = Path(out), end_of(as_of)
+    require_suffix(path, [".html", ".png", ".svg", ".pdf"])
     kind = path.suffix.lower().removeprefix(".")
-    if kind not in _KINDS:
-        raise UserError(f"--out must be a file that ends in .{', .'.join(_KINDS)}; got {path}.")
     bundle = load_model(model, registry)
     with cdm_for_scoring(bundle.study, cdm, site, path, now) as (view, scratch):
         samples, others = eligible(bundle.study, view, now, person)
         if samples.empty:
             reason = others["reason"].iloc[0] if len(others) else "the id is not in the person table"
             raise UserError(f"That person has no risk to explain: {reason}.")
-        samples = samples.tail(1)
-        timelines = StoredTimelines.from_store(
-            read_records(view, [samples], scratch), samples, bundle.manifest.lookback
-        )
+        timelines, samples = read_timelines(view, samples.tail(1), scratch, now, count_rows=False)
+        timelines = timelines.within(bundle.manifest.lookback)
         require_needs_met(bundle, timelines, bundle.fitted.inputs)
-        samples = samples.assign(input_age_days=np.nan if now is None else input_ages(timelines, now))
         risks, barred = risks_as_of(bundle, timelines, now)[0], withheld(bundle, samples, now)
         risks[np.any(list(barred.values()), axis=0)[0]] = np.nan
         if np.isnan(risks).all():

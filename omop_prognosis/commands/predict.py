@@ -14,7 +14,17 @@ from omop_prognosis.contract.timelines import Timelines
 from omop_prognosis.errors import UserError
 from omop_prognosis.pipeline.outputs import announce_rows, with_timestamps, write_patients
 from omop_prognosis.pipeline.predictions import empty_scores, long_form
-from omop_prognosis.pipeline.scoring import cdm_for_scoring, eligible, end_of, input_ages, risks_as_of, withheld
+from omop_prognosis.pipeline.scoring import (
+    announce_people,
+    cdm_for_scoring,
+    eligible,
+    end_of,
+    read_timelines,
+    require_replaceable,
+    require_suffix,
+    risks_as_of,
+    withheld,
+)
 from omop_prognosis.pipeline.workspace import PathLike
 from omop_prognosis.sharing.bundle import Bundle, joint_study
 from omop_prognosis.sharing.coverage import coverage_of
@@ -22,8 +32,6 @@ from omop_prognosis.sharing.hub import ModelLike, load_models
 from omop_prognosis.sharing.run import Run
 from omop_prognosis.sources.site import SiteFile
 from omop_prognosis.study import as_integers
-from omop_prognosis.timeline.store import read_records
-from omop_prognosis.timeline.timelines import StoredTimelines
 
 log = logging.getLogger(__name__)
 COLUMNS = ["person_id", "cutoff_time", "model", "lookback", "horizon", "risk"]
@@ -72,8 +80,7 @@ def predict(
         True
     """
     now, path = end_of(as_of), None if out is None else Path(out)
-    if path and path.suffix.lower() not in (".parquet", ".csv"):
-        raise UserError(f"--out must be a file that ends in .parquet or .csv; got {path}.")
+    require_suffix(path, [".parquet", ".csv"])
     bundles = load_models(model, registry)
     study = joint_study(bundles)
     if study.cohort.looks_ahead:
@@ -81,20 +88,14 @@ def predict(
             f"The cohort of {study.design.name} looks ahead: it picks patients by records from after the cutoff, so "
             "it cannot say whom to score. Train on a study whose cohort does not, or use `validate`."
         )
-    if path and path.is_file() and not _holds_predictions(path):
-        raise UserError(f"{path} already holds something other than predictions. Choose another --out.")
+    require_replaceable(path, "predictions", _are_predictions)
     columns = COLUMNS + ([] if now is None else _AS_OF_COLUMNS)
     risks: list[pd.DataFrame] = []
     reasons: list[pd.DataFrame] = []
     with cdm_for_scoring(study, cdm, site, path, now) as (view, scratch):
         samples, others = eligible(study, view, now)
         if len(samples):
-            timelines = StoredTimelines.from_store(
-                read_records(view, [samples], scratch, count_rows=True), samples, None
-            )
-            samples = samples.loc[timelines.sample_ids].assign(
-                input_age_days=np.nan if now is None else input_ages(timelines, now)
-            )
+            timelines, samples = read_timelines(view, samples, scratch, now)
             for bundle, coverage in zip(bundles, coverage_of(bundles, timelines), strict=True):
                 if coverage.is_enough:
                     risks.append(_score(bundle, timelines, samples, now, reasons)[columns])
@@ -109,9 +110,7 @@ def predict(
     unscored = pd.concat([others, *reasons], ignore_index=True).reindex(
         columns=["person_id", "model", "horizon", "reason"]
     )
-    log.info(f"Scored {found['person_id'].nunique():,} people.")
-    for reason, people in unscored.groupby("reason")["person_id"].nunique().items():
-        log.info(f"  Not scored, {people:,}: {reason}.")
+    announce_people("scored", found, unscored)
     if path:
         write_patients(found, path)
         write_patients(unscored, why := path.with_name(f"{path.stem}.unscored{path.suffix}"))
@@ -119,14 +118,7 @@ def predict(
     return Predictions(with_timestamps(found), unscored)
 
 
-def _holds_predictions(path: Path) -> bool:
-    import pyarrow.parquet
-
-    try:
-        is_text = path.suffix.lower() == ".csv"
-        names = pd.read_csv(path, nrows=0).columns if is_text else pyarrow.parquet.read_schema(path).names
-    except ValueError:
-        return not path.stat().st_size
+def _are_predictions(names: list[str]) -> bool:
     return [name for name in names if name not in (*_AS_OF_COLUMNS, "revision")] == COLUMNS
 
 

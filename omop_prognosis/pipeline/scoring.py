@@ -1,14 +1,15 @@
-"""Whom `predict` and `explain` score, and which of a model's outputs they may give as risks."""
+"""Whom `predict`, `explain` and `embed` score, where they may write, and which outputs may be given as risks."""
 
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 
 from omop_prognosis.cdm.view import CdmView, open_cdm
 from omop_prognosis.clock import DAY, day_end, start_of
@@ -21,6 +22,7 @@ from omop_prognosis.pipeline.workspace import PathLike
 from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.sources.site import SiteFile
 from omop_prognosis.study import Study
+from omop_prognosis.timeline.store import read_records
 from omop_prognosis.timeline.timelines import StoredTimelines
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,27 @@ def end_of(as_of: date | str | None) -> int | None:
         )
     except ValueError:
         raise UserError(f"--as-of takes a date as YYYY-MM-DD; got '{as_of}'.") from None
+
+
+def require_suffix(out: Path | None, suffixes: Sequence[str]) -> None:
+    """Refuse an `--out` of a kind that the command does not write."""
+    if out and out.suffix.lower() not in suffixes:
+        *others, last = suffixes
+        kinds = f"{', '.join(others)} or {last}" if others else last
+        raise UserError(f"--out must be a file that ends in {kinds}; got {out}.")
+
+
+def require_replaceable(out: Path | None, content: str, is_ours: Callable[[list[str]], bool]) -> None:
+    """Refuse to write over a file, unless it is empty or its column names show that it holds this `content`."""
+    if not (out and out.is_file() and out.stat().st_size):
+        return
+    try:
+        is_text = out.suffix.lower() == ".csv"
+        names = list(pd.read_csv(out, nrows=0).columns if is_text else pyarrow.parquet.read_schema(out).names)
+    except ValueError:
+        names = []
+    if not is_ours(names):
+        raise UserError(f"{out} already holds something other than {content}. Choose another --out.")
 
 
 @contextmanager
@@ -93,7 +116,23 @@ def eligible(
     return selection.kept, listed.assign(reason=reason)[~listed["person_id"].isin(selection.kept["person_id"])]
 
 
-def input_ages(timelines: StoredTimelines, now: int) -> pd.Series:
+def read_timelines(
+    cdm: CdmView, samples: pd.DataFrame, scratch: Path | None, now: int | None, count_rows: bool = True
+) -> tuple[StoredTimelines, pd.DataFrame]:
+    """The whole records of some samples, and those samples in the same order, with `input_age_days`."""
+    timelines = StoredTimelines.from_store(read_records(cdm, [samples], scratch, count_rows), samples, None)
+    ages = np.nan if now is None else _input_ages(timelines, now)
+    return timelines, samples.loc[timelines.sample_ids].assign(input_age_days=ages)
+
+
+def announce_people(done: str, found: pd.DataFrame, others: pd.DataFrame) -> None:
+    """Say how many people were "scored" or the like, and how many were not, by reason."""
+    log.info(f"{done.capitalize()} {found['person_id'].nunique():,} people.")
+    for reason, people in others.groupby("reason")["person_id"].nunique().items():
+        log.info(f"  Not {done}, {people:,}: {reason}.")
+
+
+def _input_ages(timelines: StoredTimelines, now: int) -> pd.Series:
     """For one sample a person, the days from the newest record that a model may see to `now`."""
     newest = timelines.within(None).at_last_record().samples.set_index("sample_id")["cutoff_time"]
     return (now - newest) / DAY
