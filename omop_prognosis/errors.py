@@ -10,3 +10,7 @@ class UserError(Exception):
 
 class MissingTable(UserError):
     """The CDM lacks a table that a plugin asked for."""
+
+
+class UnknownName(UserError):
+    """A study names a concept set or lab that nothing defines. It is the study's mistake, and not the data's."""

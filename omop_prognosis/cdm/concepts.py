@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from omop_prognosis.catalogue import Catalogue
 from omop_prognosis.contract.concept_sets import ConceptSet
-from omop_prognosis.errors import UserError
+from omop_prognosis.errors import UnknownName, UserError
 from omop_prognosis.sources.engine import Engine
 
 _LONGEST_LITERAL_LIST = 200
@@ -40,7 +40,7 @@ class Concepts:
             if name not in self.sets:
                 if name in self.catalogue.registry.names("concept set"):
                     self.catalogue.registry.entry("concept set", name)  # it names the plugins that both claim it
-                raise UserError(f"No concept set is named '{name}'. Define it under [concept_sets] in the study.")
+                raise UnknownName(f"No concept set is named '{name}'. Define it under [concept_sets] in the study.")
             if name not in self.used:
                 self.used[name] = self.members(name)
         return sorted(set().union(*(self.used[name] for name in names)))

@@ -24,7 +24,7 @@ from omop_prognosis.contract.codes import Domain
 from omop_prognosis.contract.concept_sets import ConceptSet
 from omop_prognosis.contract.labs import Lab
 from omop_prognosis.disclosure.counts import using_min_cell_count
-from omop_prognosis.errors import MissingTable, UserError
+from omop_prognosis.errors import MissingTable, UnknownName, UserError
 from omop_prognosis.sources.schema import BILLED, EVENT_TABLES, TABLE_OF
 from omop_prognosis.sources.site import SiteFile, load_site
 
@@ -185,7 +185,7 @@ class CdmView(CheckedRows, Cdm):
         if name not in self.labs:
             if name in self.concepts.catalogue.labs:
                 raise UserError(f"The borrowed encoder was pre-trained before '{name}' was a lab. Pre-train it again.")
-            raise UserError(f"No lab is named '{name}'. Choose from: {', '.join(self.labs)}, or add it under [labs].")
+            raise UnknownName(f"No lab is named '{name}'. Choose from: {', '.join(self.labs)}, or add it under [labs].")
         self.sets_read.add(name)
         if name not in self._worked_out:
             rows = self.measurements(*(other for other, lab in self.labs.items() if name in (other, lab.counts_as)))
