@@ -71,7 +71,7 @@ def check(
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Say whether the data can carry a study, and what in them threatens it."""
+    """Say whether the data can carry a study, what in them threatens it, and how long it will take."""
     loaded = _study(study, overrides)
     from omop_prognosis.commands.check import as_text
 
@@ -168,10 +168,18 @@ def predict(
     out: Annotated[Path, typer.Option(help="The .parquet or .csv file to write.")],
     site: Site = None,
     as_of: AsOf = None,
+    threshold: Annotated[
+        float | None,
+        typer.Option(metavar="RISK", help="Write only those at or above this risk, highest first, with their reasons."),
+    ] = None,
+    horizon: Annotated[float | None, typer.Option(metavar="DAYS", help="The horizon that --threshold is for.")] = None,
+    cohort_id: Annotated[
+        int | None, typer.Option(metavar="ID", help="Write that list as an OHDSI cohort table, with this id.")
+    ] = None,
 ) -> None:
-    """Score patients. It needs no outcomes or follow-up."""
-    api.predict(model, cdm, out, site, as_of)
-    print(f"Risks: {out}")
+    """Score patients, or list those above a risk. It needs no outcomes or follow-up."""
+    api.predict(model, cdm, out, site, as_of, threshold=threshold, horizon=horizon, cohort_id=cohort_id)
+    print(f"{'Risks' if threshold is None else 'List'}: {out}")
 
 
 @app.command()

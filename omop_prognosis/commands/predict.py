@@ -1,6 +1,7 @@
 """`predict`: risks for the patients of any CDM, and a reason for everyone who gets none."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -12,6 +13,7 @@ from omop_prognosis.clock import DAY
 from omop_prognosis.contract.registry import Registry
 from omop_prognosis.contract.timelines import Timelines
 from omop_prognosis.errors import UserError
+from omop_prognosis.pipeline.clinic_list import COHORT_COLUMNS, REASON_COLUMNS, ListRule
 from omop_prognosis.pipeline.outputs import announce_rows, with_timestamps, write_patients
 from omop_prognosis.pipeline.predictions import empty_scores, long_form
 from omop_prognosis.pipeline.scoring import (
@@ -32,6 +34,7 @@ from omop_prognosis.sharing.hub import ModelLike, load_models
 from omop_prognosis.sharing.run import Run
 from omop_prognosis.sources.site import SiteFile
 from omop_prognosis.study import as_integers
+from omop_prognosis.timeline.timelines import StoredTimelines
 
 log = logging.getLogger(__name__)
 COLUMNS = ["person_id", "cutoff_time", "model", "lookback", "horizon", "risk"]
@@ -45,10 +48,13 @@ class Predictions:
     Attributes:
         risks: person_id, cutoff_time, model, lookback, horizon and risk.
         unscored: person_id, model, horizon and reason. An empty model or horizon means all of them.
+        flagged: With a `threshold`, the list: the rows of `risks` at or above it, highest first, with their reasons.
+            With a `cohort_id` too, it has the columns of an OHDSI cohort table instead.
     """
 
     risks: pd.DataFrame
     unscored: pd.DataFrame
+    flagged: pd.DataFrame | None = None
 
 
 def predict(
@@ -58,6 +64,10 @@ def predict(
     site: SiteFile = None,
     as_of: date | str | None = None,
     registry: Registry | None = None,
+    *,
+    threshold: float | None = None,
+    horizon: float | None = None,
+    cohort_id: int | None = None,
 ) -> Predictions:
     """Score the patients of a CDM. It needs no outcomes or follow-up.
 
@@ -67,13 +77,16 @@ def predict(
     Args:
         model: A model folder, a hub id or a `Bundle`; or a run folder or `Run`, for all its models.
         cdm: A folder of CSV or Parquet files, a DuckDB or SQLite file, or a database URL.
-        out: A .parquet or .csv file to write the risks to.
+        out: A .parquet or .csv file to write the risks to, or the list if there is a `threshold`.
         site: The hospital's site file.
         as_of: A date. Only what was known by its end is used, and each risk runs from then.
         registry: The plugins, if they are not just the installed and registered ones.
+        threshold: A risk from 0 to 1. It makes a list of the people at or above it, and needs `as_of` and one model.
+        horizon: The days that the list's risk is for, if the model has several horizons.
+        cohort_id: Gives the list the shape of an OHDSI cohort table, with this cohort_definition_id.
 
     Returns:
-        The risks, and the reason for everyone who gets none.
+        The risks, the reason for everyone who gets none, and any list.
 
     Examples:
         >>> bool(predict("run", other_hospital).risks["risk"].between(0, 1).all())
@@ -81,6 +94,10 @@ def predict(
     """
     now, path = end_of(as_of), None if out is None else Path(out)
     require_suffix(path, [".parquet", ".csv"])
+    if threshold is None and (horizon is not None or cohort_id is not None):
+        raise UserError("--horizon and --cohort-id describe a list of the people above a risk. Add --threshold.")
+    if cohort_id is not None and not 0 <= cohort_id < 2**63:
+        raise UserError(f"--cohort-id must be a whole number from 0 that fits in 64 bits; got {cohort_id}.")
     bundles = load_models(model, registry)
     study = joint_study(bundles)
     if study.cohort.looks_ahead:
@@ -88,38 +105,59 @@ def predict(
             f"The cohort of {study.design.name} looks ahead: it picks patients by records from after the cutoff, so "
             "it cannot say whom to score. Train on a study whose cohort does not, or use `validate`."
         )
-    require_replaceable(path, "predictions", _are_predictions)
-    columns = COLUMNS + ([] if now is None else _AS_OF_COLUMNS)
-    risks: list[pd.DataFrame] = []
-    reasons: list[pd.DataFrame] = []
+    rule = None if threshold is None else ListRule.of(bundles, horizon, threshold, now)
+    require_replaceable(path, "predictions", lambda names: _are_predictions(names, path))
     with cdm_for_scoring(study, cdm, site, path, now) as (view, scratch):
         samples, others = eligible(study, view, now)
-        if len(samples):
-            timelines, samples = read_timelines(view, samples, scratch, now)
-            for bundle, coverage in zip(bundles, coverage_of(bundles, timelines), strict=True):
-                if coverage.is_enough:
-                    risks.append(_score(bundle, timelines, samples, now, reasons)[columns])
-                else:
-                    people = samples[["person_id"]].drop_duplicates()
-                    reasons.append(people.assign(model=bundle.name, reason="this CDM lacks the model's inputs"))
+        timelines, samples = read_timelines(view, samples, scratch, now) if len(samples) else (None, samples)
+        found, unscored = _score_all(bundles, timelines, samples, others, now)
         announce_rows(view)
+        announce_people("scored", found, unscored)
+        written = found
+        if rule:
+            chosen = rule.chosen(found)
+            written = (
+                rule.with_reasons(chosen, timelines, view) if cohort_id is None else rule.as_cohort(chosen, cohort_id)
+            )
+    if path:
+        write_patients(written, path)
+        write_patients(unscored, _unscored_file(path))
+        log.info(f"Each person's reason is in {_unscored_file(path)}.")
+    return Predictions(with_timestamps(found), unscored, with_timestamps(written) if rule else None)
+
+
+def _unscored_file(path: Path) -> Path:
+    return path.with_name(f"{path.stem}.unscored{path.suffix}")
+
+
+def _are_predictions(names: list[str], path: Path | None) -> bool:
+    if path and names == COHORT_COLUMNS:
+        return _unscored_file(path).exists()  # otherwise it may be the CDM's own cohort table
+    return [name for name in names if name not in (*_AS_OF_COLUMNS, "revision", *REASON_COLUMNS)] == COLUMNS
+
+
+def _score_all(
+    bundles: Sequence[Bundle],
+    timelines: StoredTimelines | None,
+    samples: pd.DataFrame,
+    others: pd.DataFrame,
+    now: int | None,
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The risks, and the reasons for those who get none, beginning with the `others` who are not eligible."""
+    columns = COLUMNS + ([] if now is None else _AS_OF_COLUMNS)
+    risks, reasons = list[pd.DataFrame](), [others]
+    if timelines is not None:
+        for bundle, coverage in zip(bundles, coverage_of(bundles, timelines), strict=True):
+            if coverage.is_enough:
+                risks.append(_score(bundle, timelines, samples, now, reasons)[columns])
+            else:
+                people = samples[["person_id"]].drop_duplicates()
+                reasons.append(people.assign(model=bundle.name, reason="this CDM lacks the model's inputs"))
     numbers = {name: float if name in ("risk", "input_age_days") else int for name in columns if name != "model"}
     found = pd.concat(risks, ignore_index=True) if risks else pd.DataFrame(columns=columns).astype(numbers)
     if revision := bundles[0].revision:
         found["revision"] = revision
-    unscored = pd.concat([others, *reasons], ignore_index=True).reindex(
-        columns=["person_id", "model", "horizon", "reason"]
-    )
-    announce_people("scored", found, unscored)
-    if path:
-        write_patients(found, path)
-        write_patients(unscored, why := path.with_name(f"{path.stem}.unscored{path.suffix}"))
-        log.info(f"Each person's reason is in {why}.")
-    return Predictions(with_timestamps(found), unscored)
-
-
-def _are_predictions(names: list[str]) -> bool:
-    return [name for name in names if name not in (*_AS_OF_COLUMNS, "revision")] == COLUMNS
+    return found, pd.concat(reasons, ignore_index=True).reindex(columns=["person_id", "model", "horizon", "reason"])
 
 
 def _score(
