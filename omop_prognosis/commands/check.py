@@ -1,7 +1,8 @@
-"""`check`: what to know before trusting a CDM with a study. It writes nothing."""
+"""`check`: what to know before trusting a CDM with a study. It leaves no file behind."""
 
 import io
 import tempfile
+import time
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -17,16 +18,19 @@ from omop_prognosis.cdm import audit
 from omop_prognosis.cdm.reasons import Repaired
 from omop_prognosis.cdm.view import CdmView, open_cdm
 from omop_prognosis.contract.registry import Registry
-from omop_prognosis.errors import UserError
+from omop_prognosis.errors import UnknownName, UserError
 from omop_prognosis.labelling.labels import EmptyCohort, Selection
-from omop_prognosis.pipeline.cohort import label_cohort
+from omop_prognosis.pipeline.cohort import LabelledCohort, label_cohort
 from omop_prognosis.pipeline.data_quality import Threat, data_quality, ignored_site_sets, labs_of_models, worst_first
 from omop_prognosis.pipeline.feasibility import leave_out_unfollowed_horizons, require_enough
+from omop_prognosis.pipeline.sample_size import NAGELKERKE, advice_on_testing, events_by_split, sample_sizes
+from omop_prognosis.pipeline.trial import require_valid_options, try_study
 from omop_prognosis.pipeline.workspace import PathLike
 from omop_prognosis.report.people import RACES
 from omop_prognosis.sources.schema import EVENT_TABLES, TABLES, VOCABULARY_TABLES
 from omop_prognosis.sources.site import SiteFile, load_site
 from omop_prognosis.study import Study, StudyLike, load_study
+from omop_prognosis.wording import listed
 
 _HEADINGS = {
     Threat.LABELS: "These can make the cohort or its labels wrong, worst first:",
@@ -38,7 +42,7 @@ _HEADINGS = {
 def check(
     study: StudyLike | None, cdm: PathLike, site: SiteFile = None, registry: Registry | None = None
 ) -> dict[str, Any]:
-    """Say whether a CDM can carry a study, and what in it threatens the study. It writes nothing.
+    """Say whether a CDM can carry a study, and what in it threatens the study. It leaves no file behind.
 
     Args:
         study: The study, or None to cover every table, concept set and lab.
@@ -48,13 +52,17 @@ def check(
 
     Returns:
         What `check --json` prints: `findings`, worst first, and then the counts behind them. They are exact, so keep
-        them inside the hospital. A study that cannot be run has its reason under `study.problem`.
+        them inside the hospital. A study that cannot be run has its reason under `study.problem`. One that can
+        has `study.splits`, `study.sample_size`, `study.advice` and `run_time`.
 
     Examples:
         >>> check(None, hospital)["tables"]["person"]
         {'read': 300, 'kept': 300, 'dropped': {}}
     """
     loaded, site = None if study is None else load_study(study, registry=registry), load_site(site)
+    if loaded:
+        require_valid_options(loaded)
+    began, runnable = time.perf_counter(), None
     catalogue = loaded.catalogue if loaded else Catalogue.from_registry(registry)
     with ExitStack() as stack:
         scratch = None
@@ -74,8 +82,13 @@ def check(
         if set(present) <= set(VOCABULARY_TABLES) and loaded is None:
             view.tables.note("There is a vocabulary here, but no patients.")
         else:
-            found = _findings(view, loaded)
+            found, runnable = _findings(view, loaded)
         counts = audit.row_counts(view, dict.fromkeys([*present, *audit.tables_read(view)]))
+        if runnable:  # last, so that what the trial reads is in no count
+            reading, trial = time.perf_counter() - began, try_study(runnable, scratch)
+            found["study"] |= {"parameters": trial.features, "sample_size": sample_sizes(runnable, trial.features)}
+            total = reading + sum(filter(None, trial.seconds.values()))
+            found["run_time"] = {"seconds": total, "reading": reading, "models": trial.seconds}
     tables = {
         name: {"read": one.read, "kept": one.kept, "dropped": {str(why): rows for why, rows in one.dropped.items()}}
         for name, one in counts.items()
@@ -92,12 +105,12 @@ def check(
     return {**found, "tables": tables, "repairs": repairs, "times": times, "notes": view.tables.notes}
 
 
-def _findings(cdm: CdmView, study: Study | None) -> dict[str, Any]:
+def _findings(cdm: CdmView, study: Study | None) -> tuple[dict[str, Any], LabelledCohort | None]:
     cdm.tables.periods  # noqa: B018  # notes it if they are inferred
     found: dict[str, Any] = {}
-    units, sets, selection = audit.lab_values(cdm), set(cdm.concepts.sets), None
+    units, sets, selection, runnable = audit.lab_values(cdm), set(cdm.concepts.sets), None, None
     if study:
-        found["study"], selection = _expectations(study, cdm)
+        found["study"], selection, runnable = _expectations(study, cdm)
         sets = {*cdm.sets_read, *(selection.outcome_sets if selection else ())}
         units = units[units["lab"].isin(labs_of_models(study, cdm) | sets)]
         sets |= set(study.features.window.concept_sets)
@@ -107,13 +120,13 @@ def _findings(cdm: CdmView, study: Study | None) -> dict[str, Any]:
         cdm.concepts.ids(*RACES)  # which the report reads
         findings = worst_first([*findings, *ignored_site_sets(cdm)])
     listing = [asdict(one) | {"threat": one.threat.name.lower()} for one in findings]
-    return {"findings": listing, **found, "concept_sets": matches, "units": units.to_dict("records")}
+    return {"findings": listing, **found, "concept_sets": matches, "units": units.to_dict("records")}, runnable
 
 
-def _expectations(study: Study, cdm: CdmView) -> tuple[dict[str, Any], Selection | None]:
-    cohort, _ = study.cohort, study.outcome  # a mistake in their options is an error, not a finding
-    found: dict[str, Any] = {"name": study.design.name, "looks_ahead": cohort.looks_ahead}
-    selection = None
+def _expectations(study: Study, cdm: CdmView) -> tuple[dict[str, Any], Selection | None, LabelledCohort | None]:
+    """What the study would find, whom it selects, and its cohort if it can be run."""
+    found: dict[str, Any] = {"name": study.design.name, "looks_ahead": study.cohort.looks_ahead}
+    selection = runnable = None
     try:
         labelled = label_cohort(study, cdm)
         selection, outcomes = labelled.selection, labelled.outcomes()
@@ -121,17 +134,40 @@ def _expectations(study: Study, cdm: CdmView) -> tuple[dict[str, Any], Selection
             "people": labelled.labels["person_id"].nunique(),
             "samples": len(outcomes),
             "events": {f"{horizon:g}": int(outcomes.case(horizon).sum()) for horizon in study.design.horizons},
+            "splits": events_by_split(labelled),
         }
         leave_out_unfollowed_horizons(labelled)
         found["cautions"] = labelled.cautions
         for fold in labelled.folds():
             require_enough(labelled, fold)
+        found["advice"], runnable = advice_on_testing(labelled), labelled
+    except UnknownName:
+        raise
     except UserError as problem:
         selection = problem.selection if isinstance(problem, EmptyCohort) else selection
         found["problem"] = str(problem)
-    return found | (
-        {"attrition": {str(step): people for step, people in selection.steps}} if selection else {}
-    ), selection
+    if selection:
+        found["attrition"] = {str(step): people for step, people in selection.steps}
+    return found, selection, runnable
+
+
+def _duration(seconds: float) -> str:
+    """To one significant figure, which is more than the estimate has."""
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds >= length:
+            count = float(f"{seconds / length:.1g}")
+            return f"about {count:,.0f} {unit}{'s' * (count > 1)}"
+    return "under a minute"
+
+
+def _run_time(estimate: dict[str, Any]) -> str:
+    text = f"Reading and fitting should take {_duration(estimate['seconds'])} on this machine."
+    for name, seconds in estimate["models"].items():
+        if seconds and seconds >= 60:
+            text += f" {name} takes {_duration(seconds)}."
+    if unknown := [name for name, seconds in estimate["models"].items() if seconds is None]:
+        text += f" That leaves out {listed(unknown)}."
+    return text
 
 
 def as_text(found: dict[str, Any]) -> str:
@@ -159,7 +195,20 @@ def as_text(found: dict[str, Any]) -> str:
         console.print("Nothing was found that threatens the labels or the models' inputs.")
     if study:
         show(["Step", "People remaining"], list(map(list, study.get("attrition", {}).items())))
-        show(["Horizon, days", "Samples with the event"], list(map(list, study.get("events", {}).items())))
+        splits = [list((row | {"horizon": f"{row['horizon']:g}"}).values()) for row in study.get("splits", ())]
+        show(["Split", "Horizon, days", "People", "Samples", "Events", "Competing events", "Censored"], splits)
+    if study and "run_time" in found:
+        console.print(
+            f"Riley's minimum sample size, for a regression on {study['parameters']:,} features with a Nagelkerke "
+            f"R-squared of {NAGELKERKE}:"
+        )
+        counts = ("effective_people", "people_needed", "parameters_supported")
+        sizes = [[f"{row['horizon']:g}", f"{row['risk']:.1%}", *map(row.get, counts)] for row in study["sample_size"]]
+        show(["Horizon, days", "Risk", "Effective people", "People needed", "Parameters supported"], sizes)
+        longest = study["sample_size"][-1]
+        if longest["effective_people"] < longest["people_needed"]:
+            console.print("The development set is below that minimum. Use fewer features, or more patients.")
+        console.print(*study["advice"], _run_time(found["run_time"]), sep="\n")
     timed = {name: f"{shares['with_time_of_day']:.0%}" for name, shares in found["times"].items()}
     tables = [
         [audit.title(name), one["read"], one["kept"], timed.get(name, "")] for name, one in found["tables"].items()
