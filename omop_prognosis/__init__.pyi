@@ -85,6 +85,7 @@ from .evaluation.estimators import observed_expected_ratio as observed_expected_
 from .evaluation.kernels import log_odds as log_odds
 from .labelling.splits import hash_uniform as hash_uniform
 from .options import Options as Options
+from .pipeline.sample_size import riley_sample_size as riley_sample_size
 from .sharing.bundle import Bundle as Bundle
 from .sharing.hub import load_model as load_model
 from .sharing.run import Run as Run
