@@ -18,6 +18,7 @@ nav:
   - How to:
       - Connect and check your data: data.md
       - Define a study: studies.md
+      - Define a cohort from events: events.md
       - Use OHDSI cohorts: ohdsi-cohorts.md
       - Choose a model: models.md
       - Read the results: evaluation.md
