@@ -22,6 +22,7 @@ from .parts import Network as Network
 from .parts import PretrainingObjective as PretrainingObjective
 from .parts import Size as Size
 from .parts import TrainingStage as TrainingStage
+from .probe import fit_linear_probe as fit_linear_probe
 from .tokenizer import Encoded as Encoded
 from .tokenizer import EventTokenizer as EventTokenizer
 from .tokenizer import MaxLength as MaxLength

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from omop_prognosis.training.tokenizer import SPECIAL_TOKENS
@@ -13,6 +14,8 @@ IGNORED = -100
 """The label of a position that adds nothing to the loss."""
 MASK_ID = list(SPECIAL_TOKENS).index("mask_token")
 Batch = dict[str, torch.Tensor]
+TOKENS_AT_ONCE = 4096  # stays near a CPU's cache
+_TOKENS_AT_ONCE_ON_A_GPU = 65_536
 
 
 def padded(columns: Mapping[str, np.ndarray], lengths: np.ndarray) -> Batch:
@@ -34,6 +37,16 @@ def longest_first(rows: np.ndarray, lengths: np.ndarray, most: int) -> Iterator[
     while len(waiting):
         group, waiting = np.split(waiting, [max(1, most // lengths[waiting[0]])])
         yield group
+
+
+def table_batches(table: pa.Table, device: str, most: int | None = None) -> Iterator[tuple[np.ndarray, Batch]]:
+    """A tokenizer's rows in batches of like length, with their positions: `most` tokens, or as suits the device."""
+    lengths, table = table["length"].to_numpy(), table.drop_columns("length").combine_chunks()
+    most = most or (TOKENS_AT_ONCE if device == "cpu" else _TOKENS_AT_ONCE_ON_A_GPU)
+    for rows in longest_first(np.arange(len(lengths)), lengths, most):
+        part = table.take(rows)
+        flat = {name: part[name].combine_chunks().flatten().to_numpy() for name in part.column_names}
+        yield rows, {name: tensor.to(device) for name, tensor in padded(flat, lengths[rows]).items()}
 
 
 @dataclass

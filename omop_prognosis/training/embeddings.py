@@ -15,12 +15,14 @@ from omop_prognosis.training.batches import Batch
 from omop_prognosis.training.devices import device_type, gpu_settings, load_network
 from omop_prognosis.training.inference import batches_by_length
 from omop_prognosis.training.model import recipe_of
+from omop_prognosis.training.probe import in_row_order, input_of_output_layer
 
 
 class Embedder:
-    """A fine-tuned model gives what its output layer reads, and an encoder the mean of its last hidden state.
+    """A fine-tuned model gives what its output layer reads, and an encoder its `pooler_output`.
 
-    An encoder has no trained pooling, so that of a classifier built on it would be random.
+    Most objectives leave that pooling random. Unless its configuration has `pretrains_pooling`, an encoder therefore
+    gives the mean of its last hidden state.
     """
 
     def __init__(self, bundle: Bundle) -> None:
@@ -28,9 +30,9 @@ class Embedder:
         self.tokenizer, self.device = recipe.tokenizer.load(folder), device_type()
         self.lookback = bundle.manifest.lookback or max(bundle.study.design.lookbacks)
         if bundle.manifest.kind == "model":
-            network, pool = load_network(recipe.network.classifier, folder), _input_of_output_layer
+            network, pool = load_network(recipe.network.classifier, folder), input_of_output_layer
         else:
-            network, pool = _encoder(bundle), _mean_hidden_state
+            network, pool = _encoder(bundle), _pooled_or_mean
         self._vectors: Callable[[Batch], torch.Tensor] = partial(pool, network.to(self.device).eval())
 
     @torch.inference_mode()
@@ -38,8 +40,7 @@ class Embedder:
     def embed(self, timelines: Timelines) -> np.ndarray:
         """A row of 32-bit floats for each sample, of which there must be one or more."""
         batches = batches_by_length(self.tokenizer, timelines.within(self.lookback), self.device)
-        rows, vectors = zip(*((rows, self._vectors(batch).cpu().numpy()) for rows, batch in batches), strict=True)
-        return np.concatenate(vectors)[np.concatenate(rows).argsort()]
+        return in_row_order((rows, self._vectors(batch)) for rows, batch in batches).numpy()
 
 
 def _encoder(bundle: Bundle) -> Any:
@@ -52,13 +53,8 @@ def _encoder(bundle: Bundle) -> Any:
         ) from None
 
 
-def _input_of_output_layer(network: Any, batch: Batch) -> torch.Tensor:
-    seen: list[torch.Tensor] = []
-    with network.classifier.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        network(**batch)
-    return seen[0]
-
-
-def _mean_hidden_state(network: Any, batch: Batch) -> torch.Tensor:
-    present = batch["attention_mask"][..., None]
-    return (network(**batch).last_hidden_state * present).sum(dim=1) / present.sum(dim=1)
+def _pooled_or_mean(network: Any, batch: Batch) -> torch.Tensor:
+    outputs, present = network(**batch), batch["attention_mask"][..., None]
+    if getattr(network.config, "pretrains_pooling", False):
+        return outputs.pooler_output
+    return (outputs.last_hidden_state * present).sum(dim=1) / present.sum(dim=1)

@@ -1,6 +1,9 @@
 """Pre-training and fine-tuning, from a model's parts."""
 
+import logging
+import math
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,8 +19,10 @@ from omop_prognosis.training.devices import load_network
 from omop_prognosis.training.heads import BinaryHead, Head
 from omop_prognosis.training.inference import RECORD
 from omop_prognosis.training.parts import Recipe, TrainingStage
+from omop_prognosis.training.probe import fit_linear_probe
 from omop_prognosis.training.tokenizer import EventTokenizer
 
+log = logging.getLogger(__name__)
 History = list[dict[str, Any]]
 
 
@@ -31,8 +36,8 @@ def _train(recipe: Recipe, task: Task, **stage: Any) -> tuple[Any, History]:
 
 def pretrain_encoder(recipe: Recipe, task: Task, folder: Path) -> None:
     """Fit the tokenizer, pre-train the encoder, and save both in `folder`."""
-    size, corpus = recipe.size, recipe.objective.corpus(task)
-    tokenizer = recipe.tokenizer.fit(corpus)
+    size, objective = recipe.size, recipe.objective
+    tokenizer = recipe.tokenizer.fit(objective.corpus(task))
     config = recipe.network.config(
         tokenizer,
         vocab_size=len(tokenizer.tokens),
@@ -41,29 +46,37 @@ def pretrain_encoder(recipe: Recipe, task: Task, folder: Path) -> None:
         hidden_size=size.hidden,
     )
     transformers.set_seed(task.seed)
-    network, history = recipe.objective.initial_model(config, tokenizer), History()
-    if size.pretrain_epochs:
-        held_out = task.timelines.take(task.validation).within(max(task.study.design.lookbacks))
+    network, history = objective.initial_model(config, tokenizer), History()
+    notes: list[str] = []
+    examples = [objective.examples(task, tokenizer, held_out) for held_out in (False, True) if size.pretrain_epochs]
+    if examples and all(len(timelines) for timelines, _ in examples):
+        training, validation = (
+            tokenizer.dataset(timelines, task.shared / f"{name}.arrow", columns)
+            for name, (timelines, columns) in zip(("corpus", "held_out"), examples, strict=True)
+        )
         network, history = _train(
             recipe,
             task,
             stage=PRETRAINING,
             model=network,
-            training=tokenizer.dataset(corpus, task.shared / "corpus.arrow"),
-            validation=tokenizer.dataset(held_out, task.shared / "held_out.arrow"),
-            collator=recipe.objective.collator(tokenizer),
+            training=training,
+            validation=validation,
+            collator=objective.collator(tokenizer),
             folder=task.shared / "checkpoints",
             size=replace(size, epochs=size.pretrain_epochs),
         )
+    elif examples:
+        notes.append("It was not pre-trained: the records hold no example for its objective, such as a later result.")
+        log.warning(f"  {notes[0]}")
     network.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    write_json(folder / RECORD, {"history": history})
+    write_json(folder / RECORD, {"history": history, "notes": notes})
 
 
 def fine_tune(
     recipe: Recipe, task: Task, stages: Sequence[TrainingStage], head: Head, encoder: Path, tokenizer: EventTokenizer
-) -> tuple[Any, History]:
-    """The classifier for one head, trained from the encoder through each stage in turn, and its losses by epoch."""
+) -> tuple[Any, History, list[str]]:
+    """The classifier for one head, trained through each stage in turn; its losses by epoch; and the stages undone."""
     scratch = task.scratch / (head.subfolder or "longest")
     scratch.mkdir(exist_ok=True)
 
@@ -71,6 +84,9 @@ def fine_tune(
         informative = head.targets(stage.labels).sum(axis=1) > 0
         labels = pd.DataFrame({"labels": list(stage.targets(head)[informative])})
         return tokenizer.dataset(stage.timelines.take(informative), scratch / f"{stage.name}.arrow", labels)
+
+    def title(stage: str) -> str:
+        return f"{stage} for day {head.horizons[0]:g}" if isinstance(head, BinaryHead) else stage
 
     held_out = task.timelines.take(task.validation), task.labels.take(task.validation)
     validation = dataset(TrainingStage("validation", *held_out, epochs=0, learning_rate=0))
@@ -82,15 +98,18 @@ def fine_tune(
         recipe.network.classifier, encoder, id2label=names, label2id=numbers, ignore_mismatched_sizes=True
     )
     network.classifier.bias.data = torch.tensor(head.initial_bias(head.targets(stages[-1].labels)), dtype=torch.float32)
-    history = History()
+    history, dropped, least, last = History(), [], math.inf, dataset(stages[-1])
+    if recipe.network.linear_probe:
+        loss, least = fit_linear_probe(network, head, last, validation)
+        history.append({"stage": title("linear probe"), "epoch": 1, "training_loss": loss, "validation_loss": least})
     for stage in stages:
-        stage.prepare(network)
-        network, epochs = _train(
+        stage.prepare(candidate := network if stage.least_gain is None else deepcopy(network))
+        candidate, epochs = _train(
             recipe,
             task,
-            stage=f"{stage.name} for day {head.horizons[0]:g}" if isinstance(head, BinaryHead) else stage.name,
-            model=network,
-            training=dataset(stage),
+            stage=title(stage.name),
+            model=candidate,
+            training=last if stage is stages[-1] else dataset(stage),
             validation=validation,
             collator=PaddingCollator(),
             folder=scratch / stage.name,
@@ -99,4 +118,10 @@ def fine_tune(
             compute_metrics=head.compute_metrics(),
         )
         history += epochs
-    return network, history
+        loss = min((epoch["validation_loss"] for epoch in epochs), default=math.inf)
+        if stage.least_gain is not None and loss >= least * (1 - stage.least_gain):
+            dropped.append(title(stage.name))
+            log.info(f"  {dropped[-1]}: dropped, since the validation loss was {least:.4f} before it")
+        else:
+            network, least = candidate, loss
+    return network, history, dropped

@@ -12,14 +12,12 @@ import torch
 
 from omop_prognosis.contract.models import Explanation, Fitted
 from omop_prognosis.contract.timelines import Timelines
-from omop_prognosis.training.batches import Batch, longest_first, padded
+from omop_prognosis.training.batches import TOKENS_AT_ONCE, Batch, table_batches
 from omop_prognosis.training.devices import device_type, gpu_settings, load_network
 from omop_prognosis.training.heads import Head
 from omop_prognosis.training.tokenizer import EventTokenizer
 
 RECORD = "training.json"
-_TOKENS_AT_ONCE = 4096  # stays near a CPU's cache
-_TOKENS_AT_ONCE_ON_A_GPU = 65_536
 _SAMPLES_SORTED_TOGETHER = 8192
 
 
@@ -33,24 +31,20 @@ def _tables(tokenizer: EventTokenizer, timelines: Timelines) -> Iterator[pa.Tabl
     for batch in tokenizer.record_batches(timelines):
         held.append(batch)
         if sum(map(len, held)) >= _SAMPLES_SORTED_TOGETHER:
-            yield pa.Table.from_batches(held).combine_chunks()
+            yield pa.Table.from_batches(held)
             held = []
     if held:
-        yield pa.Table.from_batches(held).combine_chunks()
+        yield pa.Table.from_batches(held)
 
 
 def batches_by_length(
     tokenizer: EventTokenizer, timelines: Timelines, device: str, most: int | None = None
 ) -> Iterator[tuple[np.ndarray, Batch]]:
-    """Samples of like length, with their positions in `timelines`: `most` tokens, or as many as suit the device."""
-    done, most = 0, most or (_TOKENS_AT_ONCE if device == "cpu" else _TOKENS_AT_ONCE_ON_A_GPU)
+    """`table_batches` of some `timelines`, a few thousand samples at a time."""
+    done = 0
     for table in _tables(tokenizer, timelines):
-        lengths = table["length"].to_numpy()
-        for rows in longest_first(np.arange(len(lengths)), lengths, most):
-            part = table.drop_columns("length").take(rows)
-            flat = {name: part[name].combine_chunks().flatten().to_numpy() for name in part.column_names}
-            yield done + rows, {name: tensor.to(device) for name, tensor in padded(flat, lengths[rows]).items()}
-        done += len(lengths)
+        yield from ((done + rows, batch) for rows, batch in table_batches(table, device, most))
+        done += len(table)
 
 
 class FittedSequenceModel(Fitted):
@@ -84,7 +78,7 @@ class FittedSequenceModel(Fitted):
         network, parts = self.networks[""], []
         network.set_attn_implementation("eager")
         # Small batches on a GPU too, because attention maps are large.
-        for rows, batch in batches_by_length(self.tokenizer, timelines, self.device, _TOKENS_AT_ONCE):
+        for rows, batch in batches_by_length(self.tokenizer, timelines, self.device, TOKENS_AT_ONCE):
             attention = network(**batch, output_attentions=True).attentions[-1].mean(dim=1)
             present = batch["attention_mask"][..., None]
             attention = ((attention * present).sum(dim=1) / present.sum(dim=1)).cpu().numpy()

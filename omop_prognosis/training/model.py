@@ -37,13 +37,15 @@ class SequenceModel(Model):
 
     sizes: ClassVar[dict[str, Size]]
     """The `Size` of "laptop" and of "paper"."""
+    size_on_a_gpu: ClassVar[str] = "laptop"
+    """The one of `sizes` that is the default where there is a CUDA GPU."""
     default_tokenizer: ClassVar[str]
     """The name of its tokenizer plugin."""
     checkpoint_options: ClassVar[dict[str, Any]] = {}
     """The options that switch off its own further stages and models, for a checkpoint from a user's script."""
 
-    size: Literal["laptop", "paper"] = "laptop"
-    """A preset of the next eight options."""
+    size: Literal["laptop", "paper"] | None = None
+    """A preset of the next eight options. By default it is "laptop", or the model's larger one on a CUDA GPU."""
     layers: int | None = Field(None, ge=1, le=48)
     """The number of transformer layers."""
     heads: int | None = Field(None, ge=1, le=64)
@@ -94,9 +96,14 @@ class SequenceModel(Model):
         return [TrainingStage("fine-tuning", *training, self.shape.epochs, self.shape.learning_rate)]
 
     @property
+    def preset(self) -> str:
+        """The `size` that was chosen, or else the one that suits this machine."""
+        return self.size or (self.size_on_a_gpu if device_type() == "cuda" else "laptop")
+
+    @property
     def shape(self) -> Size:
         """The preset `size`, with the options that override it."""
-        preset = self.sizes[self.size]
+        preset = self.sizes[self.preset]
         return replace(
             preset, **{name: getattr(self, name) for name in vars(preset) if getattr(self, name) is not None}
         )
@@ -108,7 +115,8 @@ class SequenceModel(Model):
         return self
 
     def resolved(self) -> dict[str, Any]:
-        found = vars(self.shape) | super().resolved() | {"tokenizer": {"use": self.default_tokenizer, **self.tokenizer}}
+        found = vars(self.shape) | super().resolved() | {"size": self.preset}
+        found["tokenizer"] = {"use": self.default_tokenizer, **self.tokenizer}
         del found["training_arguments"]  # left out if empty, so that earlier releases still open the bundle
         return found | ({"training_arguments": passed} if (passed := self.training_arguments.resolved()) else {})
 
@@ -155,16 +163,17 @@ class SequenceModel(Model):
         recipe, encoder = self.recipe(folders.registry), task.encoder or task.shared / "encoder"
         if not (encoder / RECORD).exists():
             self.pretrain(task, encoder)
-        tokenizer, stages, notes, trained = recipe.tokenizer.load(encoder), self.stages(task), [], []
-        history = read_record(encoder)["history"]
+        tokenizer, stages, record, trained = recipe.tokenizer.load(encoder), self.stages(task), read_record(encoder), []
+        history, notes = record["history"], [] if record.get("from_checkpoint") else record.get("notes", [])
         for head in self.output_heads(task.horizons):
             last = head.horizons[-1]
             if not task.labels.case(last)[~task.validation].any():
                 notes.append(f"No model was trained for day {last:g}: no training patient had the event by then.")
                 continue
-            network, epochs = fine_tune(recipe, task, stages, head, encoder, tokenizer)
+            network, epochs, dropped = fine_tune(recipe, task, stages, head, encoder, tokenizer)
             network.save_pretrained(folders.public / head.subfolder)
             history += epochs
+            notes += [f"The stage '{name}' did not help on validation patients, and was dropped." for name in dropped]
             trained.append(head.subfolder)
         tokenizer.save_pretrained(folders.public)
         write_json(folders.public / RECORD, {"history": history, "notes": notes, "trained": trained})
@@ -186,7 +195,7 @@ class SequenceModel(Model):
             return None
         heads = len(self.output_heads(task.horizons))
         seconds = fits * cpu_seconds(self.recipe(task.study.registry), task, heads, self.encoder is None)
-        return RunTime(seconds, ["size=laptop"]) if seconds >= _WORTH_A_WARNING or self.size == "paper" else None
+        return RunTime(seconds, ["size=laptop"]) if seconds >= _WORTH_A_WARNING or self.preset == "paper" else None
 
 
 def _is_encoder(bundle: Bundle) -> bool:

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from omop_prognosis.contract.features import Tokenizer
 from omop_prognosis.contract.labels import Labels
@@ -52,11 +53,13 @@ class Network:
         classifier: The `PreTrainedModel` to fine-tune. Its output layer is named `classifier`. If it has a method
             `after_step(learning_rate)`, that is called after each update.
         weight_decay: AdamW's weight decay.
+        linear_probe: Whether `fit_linear_probe` sets the output layer before the first stage.
     """
 
     config: Callable[..., Any]
     classifier: Any
     weight_decay: float = 0.0
+    linear_probe: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,21 @@ class PretrainingObjective(ABC):
         """The part of a `task` that the tokenizer is fitted to, and the encoder pre-trained on."""
         return task.pretraining
 
+    def examples(self, task: Task, tokenizer: EventTokenizer, held_out: bool) -> tuple[Timelines, pd.DataFrame | None]:
+        """What to pre-train on, or to stop early by. With no example of either kind, there is no pre-training.
+
+        Args:
+            task: The records.
+            tokenizer: The fitted tokenizer.
+            held_out: Whether the examples are of the validation patients.
+
+        Returns:
+            Timelines, and any further columns of their rows, such as `labels` that the collator cannot make.
+        """
+        if held_out:
+            return task.timelines.take(task.validation).within(max(task.study.design.lookbacks)), None
+        return self.corpus(task), None
+
 
 class MaskedTokens(PretrainingObjective):
     """BERT's masked language modelling (Devlin et al., 2019)."""
@@ -102,6 +120,8 @@ class TrainingStage:
         labels: Their endings.
         epochs: The most epochs.
         learning_rate: The peak learning rate.
+        least_gain: If given, the stage is undone, and the report says so, unless it lowers the validation loss by more
+            than this share.
     """
 
     name: str
@@ -109,6 +129,7 @@ class TrainingStage:
     labels: Labels
     epochs: int
     learning_rate: float
+    least_gain: float | None = field(default=None, kw_only=True)
 
     def prepare(self, network: Any) -> None:
         """Called on the `network` before this stage. A subclass may freeze weights, and the next stage thaws them."""

@@ -1,6 +1,6 @@
 """CEHR-BERT as a model plugin."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from omop_prognosis.training import EventTokenizer, MaskedTokens, Network, PretrainingObjective, SequenceModel, Size
 from omop_prognosis_cehr_bert.networks import CehrBertConfig, CehrBertForPreTraining, CehrBertForSequenceClassification
@@ -17,10 +17,8 @@ class CehrBert(SequenceModel):
         "paper": Size(layers=5, heads=8, hidden=128, pretrain_epochs=2, epochs=10, learning_rate=2e-4, patience=2),
         "laptop": Size(layers=2, heads=2, hidden=48, pretrain_epochs=1, epochs=4, learning_rate=1e-3, patience=2),
     }
+    size_on_a_gpu: ClassVar = "paper"
     default_tokenizer: ClassVar = "cehr"
-
-    size: Literal["laptop", "paper"] = "paper"
-    """A preset of the next eight options."""
 
     def network(self) -> Network:
         return Network(_config, CehrBertForSequenceClassification)

@@ -1,4 +1,4 @@
-"""More samples from the same training patients: cutoffs at other times when something was recorded."""
+"""More samples from the same patients: cutoffs at other times when something became known."""
 
 from functools import partial
 
@@ -6,21 +6,35 @@ import numpy as np
 import pandas as pd
 
 from omop_prognosis import DAY, Labels, Task, Timeline, Timelines, hash_uniform
-from omop_prognosis.arrays import starts_of_runs
 
 _MOST_FOR_ONE_PERSON = 20
-_REACH_BACK = 0.6  # of the look-back, before the person's own cutoff
+
+
+def cutoffs_each(samples: int, people: int) -> int:
+    """How many cutoffs to draw for each person, to get about this many `samples`."""
+    return int(np.clip(round(samples / max(people, 1)), 1, _MOST_FOR_ONE_PERSON))
+
+
+def draw_cutoffs(timeline: Timeline, allowed: np.ndarray, each: int, seed: int) -> pd.DataFrame:
+    """`sample`, `person_id` and `time`, in that order: up to `each` times at which an `allowed` event became known."""
+    events = timeline.events
+    rows = pd.DataFrame({"sample": events.sample[allowed], "time": events.known[allowed]}).drop_duplicates()
+    rows["person_id"] = timeline.samples["person_id"].to_numpy()[rows["sample"]]
+    draw = pd.Series(hash_uniform((rows["person_id"] ^ rows["time"]).to_numpy(), seed), rows.index)
+    return rows[draw.groupby(rows["sample"]).rank(method="first") <= each].sort_values(["sample", "time"])
 
 
 def landmarks(task: Task, most: int) -> tuple[Timelines, Labels]:
-    """About `most` samples from before training patients' follow-up ends, labelled with the days left from there."""
+    """Up to about `most` samples from within training patients' time at risk, labelled with the days left from there.
+
+    None is before a person's cutoff. Everyone lived to that without the outcome, so it would be immortal time.
+    """
     samples, labels = task.timelines.samples[~task.validation], task.labels.take(~task.validation)
     people = samples.assign(end=samples["index_time"] + labels.days * DAY, row=np.arange(len(samples)))
     people = people.drop_duplicates("person_id").set_index("person_id")
-    people["start"] = people["cutoff_time"] - _REACH_BACK * DAY * (task.timelines.lookback or 0)
     records = task.pretraining.take(task.pretraining.samples["person_id"].isin(people.index).to_numpy())
-    each = int(np.clip(round(most / len(people)), 1, _MOST_FOR_ONE_PERSON))
-    chosen = pd.concat(records.within(None).map(partial(_choose, people[["start", "end"]], each, task.seed)))
+    choose = partial(_while_at_risk, people[["cutoff_time", "end"]], cutoffs_each(most, len(people)), task.seed)
+    chosen = pd.concat(records.within(None).map(choose))
     theirs = people.loc[chosen["person_id"]]
     time, lead = chosen["time"].to_numpy(), (theirs["cutoff_time"] - theirs["index_time"]).clip(lower=0).to_numpy()
     rows = np.searchsorted(records.samples["person_id"], chosen["person_id"])
@@ -30,12 +44,7 @@ def landmarks(task: Task, most: int) -> tuple[Timelines, Labels]:
     return timelines, Labels(days, ending.event, ending.competing, labels.drop_censored)
 
 
-def _choose(people: pd.DataFrame, each: int, seed: int, timeline: Timeline) -> pd.DataFrame:
-    events = timeline.events.take(starts_of_runs(timeline.events.sample, timeline.events.time))
-    person = timeline.samples["person_id"].to_numpy()
-    start, end = people.loc[person].to_numpy()[events.sample].T
-    rows = pd.DataFrame({"person_id": person[events.sample], "time": events.time})[
-        (events.time > start) & (events.time < end)
-    ]
-    draw = pd.Series(hash_uniform((rows["person_id"] ^ rows["time"]).to_numpy(), seed), rows.index)
-    return rows[draw.groupby(rows["person_id"]).rank(method="first") <= each]
+def _while_at_risk(people: pd.DataFrame, each: int, seed: int, timeline: Timeline) -> pd.DataFrame:
+    events = timeline.events
+    start, end = people.loc[timeline.samples["person_id"]].to_numpy()[events.sample].T
+    return draw_cutoffs(timeline, (events.known > start) & (events.known < end), each, seed)

@@ -21,17 +21,18 @@ from omop_prognosis_proq_bert.distillation import DistillationStage
 from omop_prognosis_proq_bert.landmarks import landmarks
 from omop_prognosis_proq_bert.networks import (
     ProqBertConfig,
-    ProqBertForMaskedLM,
+    ProqBertForForecasting,
     ProqBertForSequenceClassification,
 )
-from omop_prognosis_proq_bert.objective import MaskedValues
+from omop_prognosis_proq_bert.objective import Forecasting
 from omop_prognosis_proq_bert.paper_networks import FirstPositionBert, MaskedPositionBert
 from omop_prognosis_proq_bert.paper_objective import LabValues
 from omop_prognosis_proq_bert.paper_stages import probe_then_fine_tune
 from omop_prognosis_proq_bert.paper_tokens import ProqTokenizer
-from omop_prognosis_proq_bert.series_tokens import CHANNELS
+from omop_prognosis_proq_bert.series_tokens import ProqSeriesTokenizer
 
 _PAPER = Size(layers=6, heads=6, hidden=768, pretrain_epochs=64, epochs=64, learning_rate=1e-4, patience=5)
+_CLEAR_GAIN = 0.02  # a smaller fall in the validation loss is often chance, and the teacher guards against overfitting
 
 
 class ProqBertPaper(SequenceModel):
@@ -41,10 +42,9 @@ class ProqBertPaper(SequenceModel):
         "paper": _PAPER,
         "laptop": Size(2, 2, 64, pretrain_epochs=8, epochs=1, learning_rate=3e-3, patience=2),
     }
+    size_on_a_gpu: ClassVar = "paper"
     default_tokenizer: ClassVar = "proq"
 
-    size: Literal["laptop", "paper"] = "paper"
-    """A preset of the next eight options."""
     per_horizon: bool = True
     """Whether to fit one binary model for each horizon, in place of one model of hazards."""
     pretraining: Literal["lab-values", "masked-tokens"] | None = None
@@ -53,7 +53,7 @@ class ProqBertPaper(SequenceModel):
 
     @property
     def _on_lab_values(self) -> bool:
-        return self.pretraining == "lab-values" if self.pretraining else self.size == "laptop"
+        return self.pretraining == "lab-values" if self.pretraining else self.preset == "laptop"
 
     def resolved(self) -> dict[str, Any]:
         return super().resolved() | {"pretraining": "lab-values" if self._on_lab_values else "masked-tokens"}
@@ -87,7 +87,7 @@ class ProqBertPaper(SequenceModel):
             intermediate_size=4 * shared["hidden_size"],
             max_position_embeddings=tokenizer.state["max_length"],
             # On a CPU, dropout on attention costs more than the attention itself.
-            attention_probs_dropout_prob=0.1 if self.size == "paper" else 0.0,
+            attention_probs_dropout_prob=0.1 if self.preset == "paper" else 0.0,
             # Dropout would blur the positions by which a decile finds its lab.
             hidden_dropout_prob=0.0 if self._on_lab_values else 0.1,
             **shared,
@@ -99,13 +99,19 @@ class ProqBert(SequenceModel):
 
     sizes: ClassVar = {
         "paper": _PAPER,
-        "laptop": Size(2, 4, 64, pretrain_epochs=2, epochs=3, learning_rate=3e-3, batch_size=64, patience=2),
+        "gpu": Size(2, 4, 128, pretrain_epochs=2, epochs=4, learning_rate=2e-3, batch_size=64, patience=4),
+        "laptop": Size(1, 4, 64, pretrain_epochs=2, epochs=4, learning_rate=3e-3, batch_size=64, patience=4),
     }
+    size_on_a_gpu: ClassVar = "gpu"
     default_tokenizer: ClassVar = "proq-series"
     checkpoint_options: ClassVar = {"landmarks": 0, "teacher": ""}
 
+    size: Literal["laptop", "gpu", "paper"] | None = None  # type: ignore[assignment]
+    """A preset of the next eight options. By default it is "gpu" where there is one, and "laptop" elsewhere."""
+    pretraining_samples: int = Field(60_000, ge=1)
+    """About how many moments in the training patients' records to forecast from, at 1 to 20 a person."""
     landmarks: int = Field(100_000, ge=0)
-    """About how many further samples to train on first, from the training patients' other dates."""
+    """Up to about how many further samples to train on first, from later in the training patients' time at risk."""
     teacher: str = "xgboost"
     """The model that it is distilled from, beside the outcomes, or "" for none."""
 
@@ -117,14 +123,21 @@ class ProqBert(SequenceModel):
         return [self.teacher] if self.teacher else []
 
     def network(self) -> Network:
-        return Network(self._config, ProqBertForSequenceClassification, weight_decay=0.01)
+        return Network(self._config, ProqBertForSequenceClassification, weight_decay=0.01, linear_probe=True)
 
     def objective(self) -> PretrainingObjective:
-        return MaskedValues(ProqBertForMaskedLM)
+        return Forecasting(ProqBertForForecasting, self.pretraining_samples)
 
     def _config(self, tokenizer: EventTokenizer, **shared: Any) -> ProqBertConfig:
+        if not isinstance(tokenizer, ProqSeriesTokenizer):
+            raise UserError("proq-bert needs the `proq-series` tokenizer.")
         return ProqBertConfig(
-            channels=len(CHANNELS),
+            channels=tokenizer.channels,
+            hinges=True,
+            reads_order=True,
+            pooler_size=4 * shared["hidden_size"],
+            series_dropout=0.05,
+            shrinkage=0.1,
             first_code_id=tokenizer.first_code_id,
             intermediate_size=2 * shared["hidden_size"],
             attention_probs_dropout_prob=0.0,
@@ -133,15 +146,18 @@ class ProqBert(SequenceModel):
         )
 
     def stages(self, task: Task) -> list[TrainingStage]:
-        """Landmarks first. They are not the cohort's own samples, so the last word goes to those."""
-        stages = super().stages(task)
+        """Landmarks first, since they are not the cohort's own samples. The last stage may outgrow a blind teacher."""
+        rate = self.shape.learning_rate
+        own = replace(super().stages(task)[0], learning_rate=rate / 3, least_gain=0)
+        stages = [own]
         if self.landmarks and len((extra := landmarks(task, self.landmarks))[0]):
-            rate = stages[0].learning_rate
-            stages = [TrainingStage("landmarks", *extra, 1, rate), replace(stages[0], learning_rate=rate / 3)]
+            stages.insert(0, TrainingStage("landmarks", *extra, 1, rate, least_gain=0))
         if not self.teacher:
             return stages
         teacher = task.members[self.teacher][0]
-        return [
+        taught = [
             DistillationStage(**vars(stage), horizons=task.horizons, teacher_risks=teacher.risks(stage.timelines))
             for stage in stages
         ]
+        alone = replace(own, name="fine-tuning without the teacher", epochs=-(-own.epochs // 2), least_gain=_CLEAR_GAIN)
+        return [*taught, alone]

@@ -5,7 +5,8 @@ from omop_prognosis import hookimpl
 
 @hookimpl
 def register_simulators() -> dict[str, str]:
-    scenarios = {name: f"{__name__}.scenarios:{name}" for name in ("siblings", "answers", "order")}
+    names = ("siblings", "answers", "order", "close-order")
+    scenarios = {name: f"{__name__}.scenarios:{name.replace('-', '_')}" for name in names}
     return {"kidney-and-covid": f"{__name__}.hospital:write_hospital", **scenarios}
 
 

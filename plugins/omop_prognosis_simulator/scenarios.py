@@ -73,6 +73,17 @@ def _order(hospital: _Hospital) -> np.ndarray:
     return np.where(harmful, 10.0, 1.0)
 
 
+def _close_order(hospital: _Hospital) -> np.ndarray:
+    """Everyone has two diagnoses a day apart, and each again up to twice later. Only which came first matters."""
+    everyone, random = np.arange(len(hospital.ids)), hospital.random
+    ago, harmful = random.integers(30, 360, len(everyone)), random.random(len(everyone)) < 0.3
+    for code, is_second in enumerate((~harmful, harmful)):
+        again = np.repeat(everyone, random.integers(3, size=len(everyone)))
+        hospital.record("condition_occurrence", everyone, _ORDERED + code, ago - is_second)
+        hospital.record("condition_occurrence", again, _ORDERED + code, random.integers(1, ago[again] - 1))
+    return np.where(harmful, 10.0, 1.0)
+
+
 def _write(
     hazard_ratios: Callable[[_Hospital], np.ndarray], patients: int, folder: Path, seed: int, habits: Sequence[str]
 ) -> None:
@@ -125,3 +136,8 @@ def answers(patients: int, folder: Path, seed: int, habits: Sequence[str]) -> No
 def order(patients: int, folder: Path, seed: int, habits: Sequence[str]) -> None:
     """The risk depends on which of two diagnoses came first."""
     _write(_order, patients, folder, seed, habits)
+
+
+def close_order(patients: int, folder: Path, seed: int, habits: Sequence[str]) -> None:
+    """The risk depends on which of two recurring diagnoses came first, by a day. Their recency tells nothing."""
+    _write(_close_order, patients, folder, seed, habits)
