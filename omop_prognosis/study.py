@@ -13,7 +13,7 @@ import tomli_w
 
 from omop_prognosis.catalogue import Catalogue, EventCoding
 from omop_prognosis.contract.cohorts import Cohort, Outcome
-from omop_prognosis.contract.design import STUDY_FORMAT, Design
+from omop_prognosis.contract.design import STUDY_FORMAT, Design, day_key
 from omop_prognosis.contract.models import Model
 from omop_prognosis.contract.registry import Registry
 from omop_prognosis.errors import UserError
@@ -77,7 +77,7 @@ class Study:
 
     def with_design(self, **keys: Any) -> "Study":
         """The same study, with these `keys` of its design replaced whole, and not checked."""
-        return replace(self, design=self.design.model_copy(update=keys))
+        return replace(self, design=self.design.model_copy(update=_still_applying(dict(self.design), keys) | keys))
 
     def with_implied_options(self, models: Iterable[str]) -> "Study":
         """The same study, with the options of these `models` that follow from the rest, such as an encoder's size."""
@@ -180,7 +180,7 @@ def load_study(
     for key, value in sorted(changes, key=_after_the_plugins):
         for part in reversed(key.split(".")):
             value = {part: value}
-        settings = _merge(settings, value)
+        settings = _changed(settings, value)
     require_format(settings.get("format", STUDY_FORMAT), STUDY_FORMAT, "The study")
     design = Design.parse(settings | {"format": STUDY_FORMAT}, "the study")
     for name in set(design.options) - set(design.models):
@@ -190,8 +190,13 @@ def load_study(
 
 
 def _after_the_plugins(override: tuple[str, Any]) -> tuple[bool, int]:
-    """Naming another plugin empties its table, so overrides that do so come first, from the outside in."""
+    """Naming another plugin empties its table, so overrides that do so come first, from the outside in.
+
+    So do horizons and models, which decide what is left of the thresholds and the reference.
+    """
     key, value = override
+    if key in ("horizons", "models"):
+        return False, 0
     parts = key.split(".")
     if parts[-1] == "use" or (isinstance(value, Mapping) and "use" in value):
         return False, len(parts) - (parts[-1] == "use")
@@ -213,7 +218,7 @@ def _settings(study: str | Path | Mapping[str, Any], registry: Registry, folder:
         if "horizons" in settings:
             settings["horizons"] = _DefaultHorizons(settings["horizons"])
     if "extends" in settings:
-        settings = _merge(_settings(str(settings.pop("extends")), registry, folder, depth + 1), settings)
+        settings = _changed(_settings(str(settings.pop("extends")), registry, folder, depth + 1), settings)
     if settings.get("format") == 1:
         settings = _from_format_1(settings, registry)
     return _from_format_2(settings, registry) if settings.get("format") == 2 else settings
@@ -241,6 +246,20 @@ def _from_format_2(settings: dict[str, Any], registry: Registry) -> dict[str, An
     if isinstance(models := settings.get("options"), Mapping):
         settings = settings | {"options": {name: kept("model", options, name) for name, options in models.items()}}
     return settings | {"format": 3}
+
+
+def _still_applying(base: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any]:
+    """What is left of inherited thresholds and of the reference, once a `change` sets other horizons or models."""
+    left: dict[str, Any] = {}
+    if isinstance(table := base.get("thresholds"), dict) and isinstance(days := change.get("horizons"), list | tuple):
+        left["thresholds"] = {day: risks for day, risks in table.items() if day_key(day) in map(day_key, days)}
+    if isinstance(models := change.get("models"), list | tuple) and base.get("reference") not in models:
+        left["reference"] = None
+    return left
+
+
+def _changed(study: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any]:
+    return _merge({**study, **_still_applying(study, change)}, change)
 
 
 def _merge(base: Mapping[str, Any], change: Mapping[str, Any], tables: bool = True) -> dict[str, Any]:

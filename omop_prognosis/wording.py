@@ -1,4 +1,4 @@
-"""Days and lists as a reader sees them."""
+"""Days, risks and lists as a reader sees them."""
 
 from collections.abc import Iterable
 
@@ -6,6 +6,11 @@ from collections.abc import Iterable
 def format_days(count: float) -> str:
     """As `1 day` or `1,825 days`."""
     return f"{count:,g} day{'' if count == 1 else 's'}"
+
+
+def format_risk(risk: float) -> str:
+    """As `3%` or `7.5%`."""
+    return f"{100 * risk:g}%"
 
 
 def listed(names: Iterable[str]) -> str:

@@ -87,7 +87,7 @@ def test_small_counts_are_hidden_with_what_would_give_them_back(awkward_run):
 
 
 def test_users_text_stays_text(awkward_run, tmp_path):
-    assert "<script>" not in (awkward_run.path / "report.html").read_text()
+    assert all("<script>" not in path.read_text() for path in awkward_run.path.rglob("report.html"))
     card = (awkward_run.path / "models/xgboost/README.md").read_text()
     assert "<script>" not in card
     assert "![x](" not in card
@@ -116,7 +116,8 @@ def test_pages_open_in_a_browser_with_no_error_and_no_request(every_model, covid
     assert stat.S_IMODE(patient.stat().st_mode) == 0o600
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=browser_path, args=["--disable-background-networking"])
-        for path in [patient, *(run.path / "report.html" for run in (covid_run, awkward_run, every_model))]:
+        reports = [run.path / "report.html" for run in (covid_run, awkward_run, every_model)]
+        for path in [patient, every_model.path / "patients/report.html", *reports]:
             page, seen = browser.new_page(), []
             for event in ("console", "pageerror", "dialog"):
                 page.on(event, lambda happening, seen=seen: seen.append(happening))
@@ -126,7 +127,7 @@ def test_pages_open_in_a_browser_with_no_error_and_no_request(every_model, covid
             assert page.evaluate(
                 "document.images.length && [...document.images].every(image => image.naturalWidth > 0)"
             )
-        assert page.locator("h2").all_inner_texts() == [
+        assert [title for title in page.locator("h2").all_inner_texts() if title != "Coefficients"] == [
             *("Flow chart", "Table 1: the patients", "Cumulative incidence", "Results", "Subgroups", "Importance"),
             *("Learning curves", "Data coverage", "Methods", "TRIPOD+AI items"),
         ]

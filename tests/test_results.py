@@ -136,7 +136,7 @@ def test_the_report_says_what_was_compared_and_when(kidney_run):
     assert f"Index dates ran from {index.min():%B %Y} to {index.max():%B %Y}." in text
     assert "on or after 1 April 2018 were the test set" in text
     assert "Death was a competing event" in text
-    assert "Calibration of kfre and kfre-8: none." in text
+    assert "The risks from kfre and kfre-8 were not recalibrated." in text
     cards = {name: (kidney_run.path / "models" / name / "README.md").read_text() for name in KIDNEY_MODELS}
     assert [name for name, card in cards.items() if "weights were fitted" in card] == ["logistic"]
 
@@ -145,7 +145,7 @@ def test_net_benefit_is_at_common_thresholds_on_common_patients(kidney_run):
     rows = kidney_run.predictions.query("split == 'test'").pivot(index="person_id", columns="model", values="risk")
     rows = rows.dropna().assign(**{"treat all": 1.0})
     labels = op.Labels.of(kidney_run.labels.set_index("person_id").loc[rows.index])
-    found = pd.read_csv(kidney_run.path / "patients/thresholds.csv")
+    found = pd.read_csv(kidney_run.path / "patients/thresholds.csv").query("metric == 'net_benefit'")
     assert len(found) == 4 * 6
     for row in found.itertuples():
         gain = np.where(labels.case(730), 1, -row.threshold / (1 - row.threshold)) * (rows[row.model] >= row.threshold)

@@ -1,8 +1,10 @@
 """`validate`: a bundle's own study on another CDM."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from omop_prognosis.contract.registry import Registry
@@ -44,7 +46,8 @@ def validate(
         cdm: A folder of CSV or Parquet files, a DuckDB or SQLite file, or a database URL.
         out: The folder to write.
         site: The hospital's site file.
-        recalibrate: Whether half the people refit the calibration and thresholds, and the other half judge them.
+        recalibrate: Whether half the people refit the calibration and thresholds, and the other half judge them,
+            before and after.
         registry: The plugins, if they are not just the installed and registered ones.
 
     Returns:
@@ -56,7 +59,9 @@ def validate(
     """
     bundles, folder_given = load_models(model, registry), model.path if isinstance(model, Run) else model
     marker = {} if isinstance(folder_given, Bundle) else read_marker(Path(folder_given))
-    study = joint_study(bundles)
+    # A bundle names the reference only if it holds that model.
+    reference = next(filter(None, (bundle.study.design.reference for bundle in bundles)), None)
+    study = joint_study(bundles).with_design(reference=reference)
     with workspace("validate", study.catalogue, cdm, out, site) as (view, folder):
         data = read_study_data(cohort := label_cohort(study, view, external=True), folder.scratch)
         coverages = coverage_of(bundles, data.timelines())
@@ -76,9 +81,12 @@ def validate(
         scores = []
         for position, bundle in enumerate(bundles):
             outputs = outputs_of(bundle, data.timelines())
+            before = None
             if recalibrate:
+                risks = bundle.calibrated(outputs.loc[cohort.labels.index].to_numpy())
+                before = np.where(bundle.is_probability, risks, np.nan)
                 bundle = bundles[position] = _recalibrated(bundle, outputs, cohort, folder)
-            scores.append(empty_scores(bundle, cohort.labels.index))
+            scores.append(replace(empty_scores(bundle, cohort.labels.index), before=before))
             fill_scores(scores[-1], bundle, outputs)
         publish(data, folder, bundles, scores, choice, findings, with_cards=recalibrate)
     return Run(Path(out), study.registry)

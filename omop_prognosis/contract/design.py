@@ -1,6 +1,6 @@
 """The keys of a study file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date as Date
 from typing import Annotated, Any, Literal, Self
 
@@ -11,8 +11,26 @@ from omop_prognosis.contract.labs import Lab, LabName
 from omop_prognosis.options import Options
 
 STUDY_FORMAT = 3
+COMMON_THRESHOLDS = (0.01, 0.03, 0.05, 0.1, 0.2, 0.4)
+_MOST_THRESHOLDS = 20
 Days = Annotated[float, Field(gt=0, le=73050)]
 ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]  # it names a folder
+
+
+def day_key(day: Any) -> str:
+    """A horizon as the key of a table, however it was written."""
+    try:
+        return f"{float(day):g}"
+    except (TypeError, ValueError):
+        return str(day)
+
+
+def _risks(given: Any) -> tuple[float, ...]:
+    if not isinstance(given, list | tuple) or not all(isinstance(risk, float) and 0 < risk < 1 for risk in given):
+        raise ValueError("give a list of risks between 0 and 1, such as [0.03, 0.05], or a table of lists by horizon")
+    if len(given) > _MOST_THRESHOLDS:
+        raise ValueError(f"give at most {_MOST_THRESHOLDS} for a horizon")
+    return tuple(sorted(set(given)))
 
 
 class Split(Options):
@@ -84,6 +102,10 @@ class Design(Options):
     """The calibration that bundles use."""
     resamples: int = Field(500, ge=20, le=10000)
     """The number of bootstrap resamples."""
+    thresholds: tuple[float, ...] | dict[str, tuple[float, ...]] = ()
+    """The risks at which a clinic would act: a list, or a table of lists by horizon. By default, six from 1% to 40%."""
+    reference: ModelName | None = None
+    """The model that the others reclassify patients against. By default it is the first."""
     tables: tuple[Literal["by-horizon", "by-lookback", "by-outcome", "by-split"], ...] = ()
     """Further tables to write."""
     options: dict[str, dict[str, Any]] = {}
@@ -102,6 +124,28 @@ class Design(Options):
     @classmethod
     def _once_each(cls, names: Any) -> Any:
         return list(dict.fromkeys(map(str, names))) if isinstance(names, list | tuple) else names
+
+    @field_validator("thresholds", mode="before")
+    @classmethod
+    def _are_risks(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return {day_key(day): _risks(risks) for day, risks in given.items()}
+        return _risks(given)
+
+    @model_validator(mode="after")
+    def _names_its_own_horizons_and_models(self) -> Self:
+        horizons = list(map(day_key, self.horizons))
+        if isinstance(self.thresholds, dict) and (others := sorted(set(self.thresholds) - set(horizons))):
+            raise ValueError(f"`thresholds` names the horizon '{others[0]}'; the horizons are: {', '.join(horizons)}")
+        if self.reference is not None and self.reference not in self.models:
+            raise ValueError(f"`reference` is '{self.reference}'; the models are: {', '.join(self.models)}")
+        return self
+
+    def thresholds_at(self, horizon: float) -> tuple[float, ...]:
+        """The risks at which models are compared at a `horizon`. One that a table of them leaves out has none."""
+        if self.thresholds and isinstance(self.thresholds, dict):
+            return self.thresholds.get(day_key(horizon), ())
+        return tuple(map(float, self.thresholds)) or COMMON_THRESHOLDS
 
     def title(self, model: str, lookback: float | None) -> str:
         """The name of the fit of a `model` at one `lookback`, and of its folder."""

@@ -9,5 +9,6 @@ those three names finds every such place.
 | `counts` | Which counts are hidden or rounded, and which codes, columns and months are common enough to name |
 | `quantiles` | Which quantiles a tokenizer, a tree or Table 1 may hold, and to how many figures |
 | `metrics` | Which metrics, paired differences and subgroups are hidden or rounded |
+| `thresholds` | Which results at thresholds lie too close to one another to be published together |
 | `curves` | How coarse the steps of published curves are |
 """

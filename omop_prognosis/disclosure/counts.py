@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -22,6 +22,16 @@ def using_min_cell_count(count: int) -> Iterator[None]:
         yield
     finally:
         _threshold.set(earlier)
+
+
+def nothing_hidden() -> AbstractContextManager[None]:
+    """Inside this block no count is small or rounded, so whatever is worded in it belongs under `patients/`."""
+    return using_min_cell_count(0)
+
+
+def is_hiding() -> bool:
+    """False inside `nothing_hidden`."""
+    return min_cell_count() > 0
 
 
 def min_cell_count() -> int:
@@ -86,9 +96,14 @@ def rounded_count(count: int, hide: bool = False) -> str:
         ('<10', '25', '0')
     """
     rounded = int(to_nearest_five(count))
-    if is_small(count) or not count:
+    if is_small(count) or not count or not is_hiding():
         return exact_count(count, hide)
     return exact_count(rounded if is_enough(rounded) else rounded + 5, hide)
+
+
+def about(count: int) -> str:
+    """A `rounded_count` for a sentence, which says so where it may be rounded."""
+    return f"about {rounded_count(count)}" if is_hiding() and is_enough(count) else rounded_count(count)
 
 
 def far_apart(counts: Iterable[int]) -> list[bool]:

@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from omop_prognosis.disclosure.counts import far_apart, hidden_parts, is_enough, min_cell_count, rounded_count
+from omop_prognosis.disclosure.thresholds import too_close
 from omop_prognosis.metric_names import AT_THRESHOLD, COUNTS, METRIC_COLUMNS, RANKING, SPLITS, Assessment
 
-_CELL, _RESULT, _NUMBERS = METRIC_COLUMNS[:4], [*METRIC_COLUMNS[4:], "suppressed"], ["value", "low", "high"]
+_CELL, _NUMBERS = METRIC_COLUMNS[:4], ["value", "low", "high"]
 _FROM_THE_TABLE = [*AT_THRESHOLD, "net_benefit"]
 # These two list what is safe, so that a new metric is hidden with the counts until someone has thought about it.
 _FREE_OF_THE_PATIENTS = [
@@ -37,9 +38,12 @@ def _mark(table: pd.DataFrame, rows: pd.Series, note: str) -> None:
 
 
 def _rounded(table: pd.DataFrame, most: int = 4) -> pd.DataFrame:
-    """ROC-AUC is a whole number over cases times non-cases, so it keeps no more decimals than that has digits."""
+    """ROC-AUC is a whole number over cases times non-cases, so it keeps no more decimals than that has digits.
+
+    The C-index is one over at least as many pairs.
+    """
     digits = np.log10((table["events"] * table["non_events"]).clip(lower=100)).astype(int).clip(upper=most)
-    scale = 10 ** digits.where(table["metric"] == "roc_auc", most)
+    scale = 10 ** digits.where(table["metric"].isin(["roc_auc", "c_index"]), most)
     return table.assign(**{name: (table[name] * scale).round() / scale for name in _NUMBERS})
 
 
@@ -47,12 +51,15 @@ def publishable(assessment: Assessment) -> Assessment:
     """The same tables, with what may not leave the hospital hidden or rounded."""
     assessment = Assessment(*(table.assign(suppressed=False) for table in vars(assessment).values()))
     cells = _hidden_counts(assessment.metrics)
+    metrics = _metrics(
+        assessment.metrics.merge(cells[[*_CELL, "hide_patients", "hide_samples", "hide_events"]], "left")
+    )
     return Assessment(
-        _metrics(assessment.metrics.merge(cells[[*_CELL, "hide_patients", "hide_samples", "hide_events"]], "left")),
+        metrics,
         _differences(assessment.differences, cells),
         _subgroups(assessment.subgroups, cells),
-        _thresholds(assessment.thresholds, cells),
-    )
+        _thresholds(assessment.thresholds, cells, metrics),
+    ).with_columns("suppressed")
 
 
 def _hidden_counts(metrics: pd.DataFrame) -> pd.DataFrame:
@@ -72,7 +79,7 @@ def _hidden_counts(metrics: pd.DataFrame) -> pd.DataFrame:
             if hidden.sum() == 1 and not hidden.all():
                 hide.loc[hidden.idxmin(), name] = True
     hide["hide_samples"] |= hide["hide_patients"]
-    return cells[[*_CELL, *COUNTS]].join(hide)
+    return cells[[*_CELL, *COUNTS, "non_events"]].join(hide)
 
 
 def _metrics(table: pd.DataFrame) -> pd.DataFrame:
@@ -82,7 +89,7 @@ def _metrics(table: pd.DataFrame) -> pd.DataFrame:
     _hide(table, table["hide_patients"] & ~metric.isin(_FREE_OF_THE_PATIENTS), _REVEALING)
     _hide(table, table["hide_samples"] & (metric == "samples"), _REVEALING)
     _hide(table, table["small_cell"] & metric.isin(_FROM_THE_TABLE), _REVEALING)
-    return _rounded(table)[[*_CELL, *_RESULT]]
+    return _rounded(table)
 
 
 def _of_cell(table: pd.DataFrame, cells: pd.DataFrame, model: str = "model") -> pd.DataFrame:
@@ -91,37 +98,34 @@ def _of_cell(table: pd.DataFrame, cells: pd.DataFrame, model: str = "model") -> 
 
 
 def _differences(table: pd.DataFrame, cells: pd.DataFrame) -> pd.DataFrame:
-    columns = ["model", "minus", *_CELL[1:], *_RESULT]
     if table.empty:
-        return table.reindex(columns=columns)
+        return table
     table = table.copy()
     _hide(table, _small(table.events, table.non_events), _FEW)
     for cell in (_of_cell(table, cells, model) for model in ("model", "minus")):
         revealing = cell["hide_events"] | _small(cell["events"] - table["events"])
         _hide(table, revealing & ~table["metric"].isin(_FREE_OF_THE_EVENTS), _REVEALING)
-    return _rounded(table)[columns]
+    return _rounded(table)
 
 
-def _thresholds(table: pd.DataFrame, cells: pd.DataFrame) -> pd.DataFrame:
+def _thresholds(table: pd.DataFrame, cells: pd.DataFrame, metrics: pd.DataFrame) -> pd.DataFrame:
     """The models of one comparison share their patients, so what one would give back, all would."""
-    columns = [*_CELL, "threshold", *_RESULT]
     if table.empty:
-        return table.reindex(columns=columns)
+        return table
     table, cell = table.copy(), _of_cell(table, cells)
-    gaps = [(cell[count] - table[count]).fillna(0) for count in ("patients", "events")]
-    revealing = cell[["hide_patients", "hide_events"]].eq(True).any(axis=1) | _small(*gaps)
+    gaps = [(cell[count] - table[count]).fillna(0) for count in (*COUNTS, "non_events")]
+    revealing = cell[["hide_patients", "hide_samples", "hide_events"]].eq(True).any(axis=1) | _small(*gaps)
     _hide(table, _small(table.events, table.non_events), _FEW)
-    _hide(
-        table, revealing.groupby([table[key] for key in _CELL[1:]]).transform("any") | table["small_cell"], _REVEALING
-    )
-    return _rounded(table)[columns]
+    _hide(table, revealing.groupby([table[key] for key in _CELL[1:]]).transform("any"), _REVEALING)
+    at_own_threshold = metrics[(metrics["metric"] == "sensitivity") & metrics["value"].notna()]
+    _hide(table, too_close(table, at_own_threshold), _REVEALING)
+    return _rounded(table)
 
 
 def _subgroups(table: pd.DataFrame, cells: pd.DataFrame) -> pd.DataFrame:
     place = [*_CELL, "subgroup"]
-    columns = [*place, "level", "patients", *_RESULT]
     if table.empty:
-        return table.reindex(columns=columns)
+        return table
     table, hidden = table.copy(), pd.DataFrame(False, table.index, ["patients", "events", "non_events"])
     for _, rows in table.groupby(place):
         for count, sizes in rows.groupby("level")[hidden.columns].first().items():
@@ -132,4 +136,4 @@ def _subgroups(table: pd.DataFrame, cells: pd.DataFrame) -> pd.DataFrame:
     _hide(table, revealing & ~table["metric"].isin(_FREE_OF_THE_EVENTS), _REVEALING)
     # That a handful of people had no events says something about each of them.
     _mark(table, _small(table.patients), _FEW)
-    return _rounded(table, 3).assign(patients=list(map(rounded_count, table["patients"], hidden["patients"])))[columns]
+    return _rounded(table, 3).assign(patients=list(map(rounded_count, table["patients"], hidden["patients"])))

@@ -7,9 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from omop_prognosis.contract.labels import Labels
-from omop_prognosis.evaluation.kernels import Estimates, Estimator
+from omop_prognosis.evaluation.kernels import Estimates, Estimator, WithCounts
 
 _CELLS_AT_ONCE = 1_500_000
+
+
+def analysed(labels: Labels, horizon: float) -> np.ndarray:
+    """Which samples are analysed. Weighting keeps the censored in the analysis, and dropping does not."""
+    return labels.known(horizon) | (not labels.drop_censored)
 
 
 @dataclass(frozen=True)
@@ -30,16 +35,23 @@ class Resamples:
     def take(self, rows: np.ndarray) -> "Resamples":
         return Resamples(self.counts[rows])
 
-    def estimate(self, labels: Labels, horizon: float, estimators: Sequence[Sequence[Estimator]]) -> list[Estimates]:
+    def estimate(
+        self, labels: Labels, horizon: float, estimators: Sequence[Sequence[Estimator | WithCounts]]
+    ) -> list[Estimates]:
         """For each list of estimators, its metrics in every column."""
-        weigh = labels.ipcw_for_resamples(horizon)
+        weigh, kept = labels.ipcw_for_resamples(horizon), analysed(labels, horizon)[:, None].astype(float)
+        with_counts = any(isinstance(one, WithCounts) for group in estimators for one in group)
         parts: list[dict[str, list[np.ndarray]]] = [defaultdict(list) for _ in estimators]
         width = max(8, _CELLS_AT_ONCE // max(len(labels), 1))
         for start in range(0, self.counts.shape[1], width):
-            weights = weigh(self.counts[:, start : start + width])
+            counts = self.counts[:, start : start + width]
+            weights, counts = weigh(counts), counts * kept if with_counts else counts
             for found, group in zip(parts, estimators, strict=True):
                 with np.errstate(divide="ignore", invalid="ignore"):
-                    for name, values in (item for estimator in group for item in estimator(weights).items()):
+                    each = [
+                        one.estimate(weights, counts) if isinstance(one, WithCounts) else one(weights) for one in group
+                    ]
+                    for name, values in (item for estimates in each for item in estimates.items()):
                         found[name].append(values)
         return [{name: np.concatenate(values) for name, values in found.items()} for found in parts]
 

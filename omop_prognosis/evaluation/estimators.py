@@ -4,28 +4,33 @@ Each takes a risk for every sample of `labels`. The report's intervals resample 
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from omop_prognosis.contract.labels import Labels
 from omop_prognosis.errors import UserError
+from omop_prognosis.evaluation.bootstrap import Resamples
+from omop_prognosis.evaluation.concordance import concordance_kernel
 from omop_prognosis.evaluation.kernels import (
     Estimator,
     RankedScores,
     brier_kernel,
     calibration_kernel,
-    net_benefit_kernel,
+    confusion_kernel,
 )
 
 
-def _estimate(kernel: Callable[[np.ndarray, np.ndarray], Estimator], labels: Labels, risk: Any, horizon: float) -> dict:
+def _checked(risk: Any, labels: Labels) -> np.ndarray:
     risk = np.asarray(risk, float)
     if risk.shape != labels.days.shape or np.isnan(risk).any():
         raise UserError(f"Give one risk for each of the {len(labels)} labels, and leave out unscored samples first.")
+    return risk
+
+
+def _estimate(kernel: Callable[[np.ndarray, np.ndarray], Estimator], labels: Labels, risk: Any, horizon: float) -> dict:
     with np.errstate(divide="ignore", invalid="ignore"):
-        found = kernel(risk, labels.case(horizon))(labels.ipcw_weights(horizon)[:, None])
+        found = kernel(_checked(risk, labels), labels.case(horizon))(labels.ipcw_weights(horizon)[:, None])
     return {name: float(values[0]) for name, values in found.items()}
 
 
@@ -50,6 +55,46 @@ def cumulative_dynamic_auc(labels: Labels, risk: np.ndarray, horizon: float) -> 
         0.75
     """
     return _estimate(RankedScores, labels, risk, horizon)["roc_auc"]
+
+
+def concordance_index(
+    labels: Labels, risk: np.ndarray, horizon: float, method: Literal["wolbers", "harrell"] = "wolbers"
+) -> float:
+    """The C-index: the chance that a case by the horizon is ranked above someone who has the event later or never.
+
+    Two events at one moment are not compared, an event comes before any other ending at its moment, and a tie in risk
+    counts a half.
+
+    Args:
+        labels: The samples' endings.
+        risk: Each sample's predicted risk, or any score that rises with it.
+        horizon: Days from the index. A later event is not a case.
+        method: "wolbers" gives the `c_index` of `metrics.csv` (Wolbers et al., Biostatistics 2014;15:526). Someone with
+            a competing event never has the event, and so is compared with every case. Pairs have IPCW weights, so
+            without competing events it is Uno's C. "harrell" gives Harrell's C (JAMA 1982;247:2543), in which a
+            competing event censors and pairs have no weights.
+
+    Returns:
+        A number from 0 to 1, where 0.5 is chance, or NaN if no pair can be compared.
+
+    Examples:
+        >>> import pandas as pd
+        >>> labels = Labels.of(pd.DataFrame({"days": [30, 90, 400], "status": ["competing", "event", "censored"]}))
+        >>> [concordance_index(labels, [0.9, 0.5, 0.1], 365, method) for method in ("wolbers", "harrell")]
+        [0.5, 1.0]
+    """
+    if method not in ("wolbers", "harrell"):
+        raise UserError(f"The method of a C-index is 'wolbers' or 'harrell'; got {method!r}.")
+    risk, once = _checked(risk, labels), np.ones((len(labels), 1))
+    if not labels.case(horizon).any():
+        return np.nan
+    if method == "wolbers":
+        (found,) = Resamples(once).estimate(labels, horizon, [[concordance_kernel(labels, horizon, risk)]])
+    else:
+        censoring = Labels(labels.days, labels.event, np.zeros(len(labels), bool))
+        with np.errstate(invalid="ignore"):
+            found = concordance_kernel(censoring, horizon, risk).estimate(once, once)
+    return float(found["c_index"][0])
 
 
 def average_precision(labels: Labels, risk: np.ndarray, horizon: float) -> float:
@@ -136,7 +181,8 @@ def net_benefit(labels: Labels, risk: np.ndarray, horizon: float, threshold: flo
     Returns:
         True positives for each patient, net of false ones. Treating nobody gives 0.
     """
-    return _estimate(partial(net_benefit_kernel, [threshold]), labels, risk, horizon)[str(threshold)]
+    found = _estimate(lambda risk, case: confusion_kernel(risk >= threshold, case, threshold), labels, risk, horizon)
+    return found["net_benefit"]
 
 
 def aalen_johansen(labels: Labels, cause: np.ndarray, times: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The kernels under every metric. Each sorts its patients once, and takes a column of weights for each resample."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,13 @@ Estimates = dict[str, np.ndarray]
 Estimator = Callable[[np.ndarray], Estimates]
 _LOGIT_BIN = 0.01
 _SETTLED = 1e-3  # the error after a step is about the square of its size
+
+
+@dataclass(frozen=True)
+class WithCounts:
+    """An estimator that censored samples enter too. Beside the weights, it takes how often each sample was drawn."""
+
+    estimate: Callable[[np.ndarray, np.ndarray], Estimates]
 
 
 def log_odds(risk: np.ndarray) -> np.ndarray:
@@ -81,33 +89,26 @@ def net_benefit_of_shares(true_positive: Any, false_positive: Any, threshold: An
     return true_positive - false_positive * threshold / np.maximum(1 - threshold, 1e-12)
 
 
-def net_benefit_kernel(thresholds: Sequence[float], risk: np.ndarray, case: np.ndarray) -> Estimator:
-    """Of treating those at or above each threshold (Vickers and Elkin, 2006), by the threshold as text."""
-    terms = np.stack([net_benefit_of_shares(case * 1.0, ~case * 1.0, level) * (risk >= level) for level in thresholds])
-    return lambda weights: dict(zip(map(str, thresholds), terms @ weights / weights.sum(axis=0), strict=True))
-
-
 def confusion_kernel(flagged: np.ndarray, case: np.ndarray, threshold: float | None) -> Estimator:
     """The metrics of a two-by-two table. Net benefit needs the `threshold` as a probability."""
     sums = group_sum_matrix(2 * flagged + case, 4)
+    return lambda weights: confusion_metrics(sums @ weights, threshold)
 
-    def estimate(weights: np.ndarray) -> Estimates:
-        true_negative, false_negative, false_positive, true_positive = totals = sums @ weights
-        total = totals.sum(axis=0)
-        return {
-            "sensitivity": true_positive / (true_positive + false_negative),
-            "specificity": true_negative / (true_negative + false_positive),
-            "ppv": true_positive / (true_positive + false_positive),
-            "npv": true_negative / (true_negative + false_negative),
-            "accuracy": (true_positive + true_negative) / total,
-            "f1": 2 * true_positive / (2 * true_positive + false_positive + false_negative),
-        } | (
-            {}
-            if threshold is None
-            else {"net_benefit": net_benefit_of_shares(true_positive, false_positive, threshold) / total}
-        )
 
-    return estimate
+def confusion_metrics(cells: np.ndarray, threshold: float | None) -> Estimates:
+    """From the weights of the true and false negatives, and then of the false and true positives."""
+    (true_negative, false_negative, false_positive, true_positive), total = cells, cells.sum(axis=0)
+    found = {
+        "sensitivity": true_positive / (true_positive + false_negative),
+        "specificity": true_negative / (true_negative + false_positive),
+        "ppv": true_positive / (true_positive + false_positive),
+        "npv": true_negative / (true_negative + false_negative),
+        "accuracy": (true_positive + true_negative) / total,
+        "f1": 2 * true_positive / (2 * true_positive + false_positive + false_negative),
+    }
+    if threshold is not None:
+        found["net_benefit"] = net_benefit_of_shares(true_positive, false_positive, threshold) / total
+    return found
 
 
 def logistic_recalibration(

@@ -19,6 +19,7 @@ class Scores:
         threshold: The model's own threshold. It is given for each row, because each fold chooses its own.
         is_probability: For each horizon, whether `risk` is a risk, and does not only rank.
         other_calibrations: The risks under each method of calibration.
+        before: In a recalibration, the risks that the model gave before it, with NaN where it gave none.
     """
 
     model: str
@@ -28,6 +29,7 @@ class Scores:
     threshold: np.ndarray
     is_probability: Sequence[bool]
     other_calibrations: dict[str, np.ndarray] = field(default_factory=dict)
+    before: np.ndarray | None = None
 
     def rows_of(self, sample_ids: pd.Index) -> np.ndarray:
         """The row of each of these samples. An unknown one is a `KeyError`."""
@@ -38,4 +40,5 @@ class Scores:
         rows = self.rows_of(sample_ids)
         others = {method: risks[rows] for method, risks in self.other_calibrations.items()}
         arrays = self.risk[rows], self.threshold[rows]
-        return Scores(self.model, self.lookback, sample_ids, *arrays, self.is_probability, others)
+        before = None if self.before is None else self.before[rows]
+        return Scores(self.model, self.lookback, sample_ids, *arrays, self.is_probability, others, before)

@@ -76,10 +76,14 @@ def announce_rows(cdm: CdmView) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["table", "status", "rows"])
 
 
+def rounded_rows(table: pd.DataFrame) -> pd.DataFrame:
+    """The counts of rows as they may be published."""
+    return table.assign(rows=table["rows"].map(rounded_count))
+
+
 def write_row_counts(cdm: CdmView, folder: RunFolder) -> pd.DataFrame:
-    """Exactly under `patients/`, and rounded outside it."""
+    """Exactly under `patients/`, and rounded outside it. Returns the exact counts."""
     table = announce_rows(cdm)
     write_csv(table, folder.patients / "rows.csv")
-    table["rows"] = table["rows"].map(rounded_count)
-    write_csv(table, folder.path / "rows.csv")
+    write_csv(rounded_rows(table), folder.path / "rows.csv")
     return table

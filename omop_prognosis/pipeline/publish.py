@@ -8,21 +8,22 @@ import numpy as np
 import pandas as pd
 
 from omop_prognosis.cdm import audit
+from omop_prognosis.disclosure.counts import nothing_hidden
 from omop_prognosis.disclosure.metrics import publishable
 from omop_prognosis.evaluation.assess import assess
 from omop_prognosis.evaluation.scores import Scores
 from omop_prognosis.folder import RunFolder, write_csv
-from omop_prognosis.metric_names import METRIC_COLUMNS, THRESHOLD_COLUMNS, UNSEEN
+from omop_prognosis.metric_names import COLUMNS, UNSEEN
+from omop_prognosis.pipeline.baseline import baseline_values
 from omop_prognosis.pipeline.data_quality import data_quality, ignored_site_sets, shareable
 from omop_prognosis.pipeline.dataset import StudyData
-from omop_prognosis.pipeline.outputs import write_patients, write_row_counts
+from omop_prognosis.pipeline.outputs import rounded_rows, write_patients, write_row_counts
 from omop_prognosis.pipeline.predictions import long_form
 from omop_prognosis.report.attribution import importance, readable
 from omop_prognosis.report.card import write_card
 from omop_prognosis.report.findings import Choice, Findings
-from omop_prognosis.report.page import write_report
+from omop_prognosis.report.page import Reports
 from omop_prognosis.report.people import subgroups_of
-from omop_prognosis.report.tables import averages
 from omop_prognosis.sharing.bundle import Bundle
 
 log = logging.getLogger(__name__)
@@ -57,10 +58,10 @@ def publish(
     subgroups = subgroups_of(labels, cohort.selection.subgroups, cohort.cdm)
     exact = assess(design, labels, subgroups, scores)
     public = publishable(exact)
-    write_csv(exact.metrics[METRIC_COLUMNS], folder.patients / "metrics.csv")
-    write_csv(exact.thresholds.reindex(columns=THRESHOLD_COLUMNS), folder.patients / "thresholds.csv")
-    for name, table in vars(public).items():
-        write_csv(table.drop(columns="suppressed"), folder.path / f"{name}.csv")
+    exact = exact.with_columns()
+    for name in COLUMNS:
+        write_csv(getattr(exact, name), folder.patients / f"{name}.csv", digits=15)
+        write_csv(getattr(public, name)[COLUMNS[name]], folder.path / f"{name}.csv")
 
     log.info("Explaining, and writing the report.")
     unseen = labels.index[labels["split"].isin(UNSEEN)]
@@ -68,19 +69,23 @@ def publish(
     longest = [
         bundle for bundle in bundles if bundle.manifest.lookback == max(one.manifest.lookback or 0 for one in bundles)
     ]
+    rows, threats = write_row_counts(cohort.cdm, folder), data_quality(cohort.cdm, cohort.study, cohort.selection)
+    terms = {term["term"] for bundle in bundles for term in bundle.fitted.coefficients}
     findings = Findings(
         study=cohort.study,
         labels=labels,
         subgroups=subgroups,
+        baseline=baseline_values(data, bundles),
+        terms=readable(terms, cohort.cdm, cohort.study.features.titles),
         features=_named_covariates(data) if "by-outcome" in design.tables else None,
         attrition=cohort.attrition(analysed=True),
-        rows=write_row_counts(cohort.cdm, folder),
-        data_quality=shareable(data_quality(cohort.cdm, cohort.study, cohort.selection)),
+        rows=rounded_rows(rows),
+        data_quality=shareable(threats),
         coverage=coverage,
         bundles=bundles,
         scores=scores,
         choice=choice,
-        public=public,
+        results=public,
         cautions=cohort.cautions,
         empty_sets=audit.empty_sets(cohort.cdm, cohort.selection.outcome_sets),
         is_development_database=cohort.is_development_database,
@@ -88,11 +93,13 @@ def publish(
     )
     for ignored in ignored_site_sets(cohort.cdm):
         log.warning(f"{ignored.finding}: {ignored.detail}.")
-    write_report(findings, folder)
-    for number, name in enumerate(design.tables if findings.splits else (), 1):
-        if name in ("by-horizon", "by-lookback"):
-            table = averages(exact.metrics, findings.splits[0], name.removeprefix("by-"))
-            write_csv(table, folder.file("patients", "tables", f"table{number}.csv"))
+    reports = Reports.of(findings, folder)
+    reports.write(findings)
+    with nothing_hidden():
+        unhidden = {"attrition": cohort.attrition(analysed=True), "data_quality": shareable(threats)}
+        write_csv(unhidden["attrition"].astype({"step": str}), folder.patients / "attrition.csv")
+        reports.write(replace(findings, results=exact, rows=rows, **unhidden))
     for bundle in bundles if with_cards else ():
         write_card(bundle, findings.attrition, public.metrics, cohort.cautions)
     log.info(findings.summary())
+    log.info(f"The owner's report, with nothing hidden: {folder.patients / 'report.html'}")

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from omop_prognosis.contract.labels import Labels
-from omop_prognosis.disclosure.counts import rounded_count
+from omop_prognosis.disclosure.counts import about
 from omop_prognosis.labelling.attrition import Cause
 from omop_prognosis.study import Study
 
@@ -20,10 +20,10 @@ def caveats(study: Study, labels: pd.DataFrame) -> list[str]:
     lost = labels[~Labels.of(labels).known(design.horizons[-1])]
     if design.censored == "drop" and len(lost):
         dead = int((lost["cause"] == Cause.DEATH).sum())
-        deaths = f", {rounded_count(dead)} of them for death" if dead else ""
+        deaths = f", {about(dead)} of them for death" if dead else ""
         found.append(
-            f"In round numbers, {rounded_count(len(lost))} samples that were censored by day {design.horizons[-1]:g} "
-            f"are dropped at that horizon{deaths}. That overstates risk, and a clinic cannot know whom to drop."
+            f"Samples that were censored by day {design.horizons[-1]:g} are dropped at that horizon: "
+            f"{about(len(lost))}{deaths}. That overstates risk, and a clinic cannot know whom to drop."
         )
     if design.max_missing is not None:
         found.append(

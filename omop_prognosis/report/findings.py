@@ -1,6 +1,6 @@
 """Everything that a report is made from, and the answer that it opens with."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ import pandas as pd
 
 from omop_prognosis.contract.labels import Labels
 from omop_prognosis.evaluation.scores import Scores
-from omop_prognosis.metric_names import NEAR_PERFECT, UNSEEN, Assessment
+from omop_prognosis.metric_names import BEFORE, NEAR_PERFECT, UNSEEN, Assessment
 from omop_prognosis.report.attribution import Importance
 from omop_prognosis.report.estimates import estimate
 from omop_prognosis.sharing.bundle import Bundle
@@ -23,9 +23,7 @@ _NEAR_IDEAL = 1.5  # the factor about 1 that both intervals of calibration must 
 
 def where(table: pd.DataFrame, **equal: Any) -> pd.DataFrame:
     """The rows whose columns equal these values."""
-    for column, value in equal.items():
-        table = table[table[column] == value]
-    return table
+    return table[np.all([table[column].to_numpy() == value for column, value in equal.items()], axis=0)]
 
 
 @dataclass(frozen=True)
@@ -38,12 +36,14 @@ class Choice:
 
 @dataclass
 class Findings:
-    """A run's results. `public` holds the published metrics, and the methods word them."""
+    """A run's results. `results` holds the metrics, as published or as their owner sees them."""
 
     study: Study
     labels: pd.DataFrame
     subgroups: pd.DataFrame
-    features: pd.DataFrame | None  # for Table 1
+    baseline: pd.DataFrame  # the clinical values of Table 1
+    features: pd.DataFrame | None  # for the table by outcome
+    terms: Mapping[str, str]  # the readable names of the models' coefficients
     attrition: pd.DataFrame
     rows: pd.DataFrame
     data_quality: pd.DataFrame
@@ -51,7 +51,7 @@ class Findings:
     bundles: Sequence[Bundle]
     scores: Sequence[Scores]
     choice: Choice
-    public: Assessment
+    results: Assessment
     importance: Sequence[Importance]
     cautions: Sequence[str]
     empty_sets: Sequence[str]  # of the outcome
@@ -78,6 +78,24 @@ class Findings:
     def outcomes(self) -> Labels:
         return Labels.of(self.labels, self.study.design.censored == "drop")
 
+    @cached_property
+    def people(self) -> np.ndarray:
+        return self.labels["person_id"].to_numpy()
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(one.model for one in self.scores))
+
+    @property
+    def alike(self) -> list[Scores]:
+        """The models at the leading model's look-back, which are those that figures show."""
+        return [one for one in self.scores if one.lookback == self.leading.lookback]
+
+    @property
+    def own_thresholds(self) -> tuple[float, ...]:
+        """Those that the study itself sets at the headline horizon."""
+        return self.study.design.thresholds_at(self.horizon) if self.study.design.thresholds else ()
+
     @property
     def horizon(self) -> float:
         """The one that the headline is about."""
@@ -98,18 +116,28 @@ class Findings:
         return self.study.design.title(scores.model, scores.lookback)
 
     def split_title(self, split: str) -> str:
+        if split == "validation" and self.is_validation:
+            return "recalibration"
         return "cross-validated" if split == "test" and self.study.design.split.folds else split
 
-    def metric(self, scores: Scores, split: str, metric: str, horizon: float | None = None) -> pd.DataFrame:
-        place = {"model": scores.model, "lookback": scores.lookback, "split": split, "horizon": horizon or self.horizon}
-        return where(self.public.metrics, **place, metric=metric)
+    @cached_property
+    def _cells(self) -> dict[Any, np.ndarray]:
+        return self.results.metrics.groupby(["model", "lookback", "split", "horizon", "metric"]).indices
 
-    def is_shown(self, scores: Scores, split: str) -> bool:
-        """Whether a model's counts at the headline horizon are published. Its curves would give them back."""
-        return all(self.metric(scores, split, count)["value"].notna().all() for count in ("patients", "events"))
+    def metric(self, scores: Scores, split: str, metric: str, horizon: float | None = None) -> pd.DataFrame:
+        rows = self._cells.get((scores.model, scores.lookback, split, horizon or self.horizon, metric), [])
+        return self.results.metrics.iloc[rows]
+
+    def is_shown(self, scores: Scores, split: str, horizon: float | None = None) -> bool:
+        """Whether a model's counts at a horizon are published. Its curves would give them back."""
+        return all(
+            self.metric(scores, split, count, horizon)["value"].notna().all() for count in ("patients", "events")
+        )
 
     def difference(self, first: Scores, second: Scores, split: str, metric: str) -> pd.DataFrame:
-        rows = where(self.public.differences, lookback=first.lookback, split=split, horizon=self.horizon, metric=metric)
+        rows = where(
+            self.results.differences, lookback=first.lookback, split=split, horizon=self.horizon, metric=metric
+        )
         turned = where(rows, model=second.model, minus=first.model)
         turned = turned.assign(value=-turned["value"], low=-turned["high"], high=-turned["low"])
         return turned if len(turned) else where(rows, model=first.model, minus=second.model)
@@ -148,7 +176,7 @@ class Findings:
         lines = [
             f"At {format_days(self.horizon)}, ROC-AUC is {estimate(auc)} and PR-AUC is {estimate(precision)}{against}."
         ]
-        rivals = [one for one in self.scores if one is not self.leading and one.lookback == self.leading.lookback]
+        rivals = [one for one in self.alike if one is not self.leading]
         gaps = [(one, self.difference(self.leading, one, split, "roc_auc").dropna(subset="low")) for one in rivals]
         if gaps := [(one, gap) for one, gap in gaps if len(gap)]:
             rival, gap = min(gaps, key=lambda pair: pair[1]["value"].iloc[0])
@@ -164,7 +192,15 @@ class Findings:
                 "On the patients that both scored, its ROC-AUC differs from that of its strongest rival, "
                 f"{rival.model}, by {estimate(gap)}: {reading}."
             )
-        return [*lines, self._calibration(split)]
+        before = [
+            self.metric(self.leading, split, name + BEFORE) for name in ("calibration_slope", "observed_expected")
+        ]
+        lines.append(self._calibration(split))
+        if all(one["value"].notna().any() for one in before):
+            lines.append(
+                "Before recalibration, the slope was {} and observed/expected was {}.".format(*map(estimate, before))
+            )
+        return lines
 
     def _calibration(self, split: str) -> str:
         slope, ratio = (self.metric(self.leading, split, name) for name in ("calibration_slope", "observed_expected"))
@@ -179,10 +215,11 @@ class Findings:
         faults = " and ".join(fault for fault, seen in signs.items() if seen)
         events = self.metric(self.leading, split, "events")["value"].iloc[0]  # published wherever the ratio is
         bounds = pd.concat([slope, ratio])[["low", "high"]].to_numpy()
-        if faults:
-            reading = f"It is not calibrated: its risks are {faults}"
-        elif events < _EVENTS_TO_JUDGE:
+        if events < _EVENTS_TO_JUDGE:
             reading = f"There are too few events to judge calibration: {events:.0f}, of the {_EVENTS_TO_JUDGE} advised"
+            reading += f", although its risks look {faults}" if faults else ""
+        elif faults:
+            reading = f"It is not calibrated: its risks are {faults}"
         elif bounds.min() < 1 / _NEAR_IDEAL or bounds.max() > _NEAR_IDEAL:
             reading = f"For this model, {events:,.0f} are too few events to judge calibration"
         else:
@@ -193,7 +230,7 @@ class Findings:
         )
 
     def warnings(self) -> list[str]:
-        metrics = self.public.metrics
+        metrics = self.results.metrics
         suspect = metrics[
             (metrics["metric"] == "roc_auc") & (metrics["value"] >= NEAR_PERFECT) & metrics["split"].isin(UNSEEN)
         ]

@@ -1,21 +1,26 @@
-"""The methods paragraph, from what the run did."""
+"""The methods, in prose, from what the run did."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
 import pandas as pd
 
-from omop_prognosis.disclosure.counts import is_enough, is_small, rounded_count
+from omop_prognosis.contract.models import Model
+from omop_prognosis.disclosure.counts import about, is_enough
+from omop_prognosis.evaluation.bootstrap import analysed
 from omop_prognosis.labelling.attrition import Cause
 from omop_prognosis.report.findings import Findings
-from omop_prognosis.wording import format_days, listed, on_days
+from omop_prognosis.wording import format_days, format_risk, listed, on_days
 
 _ROLES_OF_DEATH = {
     "event": "Death counted as the event.",
     "competing": "Death was a competing event, and so a non-case.",
     "censored": "Death censored follow-up.",
 }
+_EPONYMS = ("Cox", "Fine", "Weibull", "Poisson", "Bayes")
+_CURVES = {"sigmoid": "a logistic curve", "isotonic": "isotonic regression"}
 
 
 def _settings(options: Mapping[str, Any]) -> str:
@@ -23,8 +28,27 @@ def _settings(options: Mapping[str, Any]) -> str:
     return ", ".join(text if len(text) < 120 else f"{text.split()[0]} as in study.toml" for text in each)
 
 
-def _with_settings(name: str, options: Mapping[str, Any]) -> str:
-    return f"{name} ({_settings(options)})" if options else name
+def settings(findings: Findings) -> pd.DataFrame:
+    """The options of the cohort, the outcome and each model, which would not read as prose."""
+    study = findings.study
+    parts = [
+        ("cohort", study.design.cohort["use"], study.cohort),
+        ("outcome", study.design.outcome["use"], study.outcome),
+    ]
+    models = {bundle.name: bundle.model for bundle in findings.bundles}
+    rows = [
+        (part, name, _settings(plugin.resolved()) or "none")
+        for part, name, plugin in (*parts, *(("model", name, model) for name, model in models.items()))
+    ]
+    return pd.DataFrame(rows, columns=["part", "name", "settings"])
+
+
+def _one_of(causes: Sequence[str]) -> str:
+    """A cause may have commas or an "or" of its own."""
+    *others, last = causes
+    if any("," in cause or " or " in cause for cause in causes):
+        return f"{'; '.join(others)}; or {last}" if others else last
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def _joined(*parts: object) -> str:
@@ -43,24 +67,20 @@ def _accrual(labels: pd.DataFrame) -> str:
 
 
 def _participants(findings: Findings) -> str:
-    study, design, flow = findings.study, findings.study.design, findings.attrition
-    rules = [step.rule for step in flow["step"] if step.is_exclusion]
+    design, flow = findings.study.design, findings.attrition
+    rules = [step.rule for step, removed, _ in flow.to_numpy() if step.is_exclusion and removed != "0"]
     entry = [step.rule for step in flow["step"] if not step.is_exclusion][-1]
-    people, samples, remaining = (
-        findings.labels["person_id"].nunique(),
-        len(findings.labels),
-        flow["remaining"].iloc[-1],
-    )
-    if design.censored == "drop":
-        known = findings.outcomes.known(findings.horizon)
-        people, samples = findings.labels["person_id"][known].nunique(), int(known.sum())
-    several = f", with about {rounded_count(samples)} samples between them" if is_enough(samples - people) else ""
-    cohort = _with_settings(design.cohort["use"], study.cohort.resolved())
+    kept = findings.people[analysed(findings.outcomes, findings.horizon)]
+    people, samples, remaining = len(set(kept)), len(kept), flow["remaining"].iloc[-1]
+    several = f", with {about(samples)} samples between them" * bool(samples > people and is_enough(samples - people))
+    left = f"{int(remaining):,}" if remaining.isdigit() else remaining
     return _joined(
-        f"Entry: {entry}, as defined by the cohort {cohort}.",
+        f"People entered the cohort on meeting this criterion: {entry}.",
         design.spacing and f"Only the first of a person's samples in each {format_days(design.spacing)} was used.",
-        f"The rules for leaving a sample out were: {'; '.join(rules)}.",
-        f"That left {remaining} patients{several}{f' at day {findings.horizon:g}' * (design.censored == 'drop')}.",
+        f"We excluded samples for {'these reasons' if len(rules) > 1 else 'one reason'}: {'; '.join(rules)}."
+        if rules
+        else "No rule of exclusion removed anyone.",
+        f"That left {left} patients{several}{f' at day {findings.horizon:g}' * (design.censored == 'drop')}.",
     )
 
 
@@ -71,20 +91,39 @@ def _outcome(findings: Findings) -> str:
         sorted(set(within["cause"][within["status"] == status])) for status in ("event", "competing", "censored")
     )
     weighting = (
-        "dropped at that horizon" if design.censored == "drop" else "allowed for by IPCW, from the Kaplan-Meier curve"
+        "were dropped at that horizon"
+        if design.censored == "drop"
+        else "were allowed for by inverse probability of censoring weighting (IPCW), from the Kaplan-Meier curve"
     )
     return _joined(
-        f"The outcome, {_with_settings(design.outcome['use'], study.outcome.resolved())}, was predicted at "
-        f"{on_days(design.horizons)} after the index.",
-        events and f"The events that occurred were: {'; '.join(events)}.",
+        f"We predicted the risk of the outcome by {on_days(design.horizons)} after the index.",
+        events and f"The events observed were {_one_of(events)}{', whichever came first' * (len(events) > 1)}.",
         _ROLES_OF_DEATH[study.outcome.death_is],
         (others := [cause for cause in competing if cause != Cause.DEATH])
-        and f"Competing events, counted as non-cases, were: {'; '.join(others)}.",
-        f"Patients censored by a horizon ({'; '.join(censored)}) were {weighting}."
+        and f"Follow-up that ended in {_one_of(others)} counted as a competing event, and so as a non-case.",
+        f"Patients whose follow-up was censored before a horizon, by {_one_of(censored)}, {weighting}."
         if censored
         else f"Nobody was censored by day {findings.horizon:g}.",
         findings.empty_sets
         and f"The outcome reads these concept sets, which match no usable record here: {listed(findings.empty_sets)}.",
+    )
+
+
+def _missing_data(findings: Findings) -> str:
+    said: dict[str, dict[str, None]] = {}
+    for bundle in findings.bundles:
+        if bundle.fitted.required:
+            said.setdefault("Patients who lacked a required input were not scored by {}.", {})[bundle.name] = None
+        elif (imputation := bundle.model.resolved().get("imputation", "none")) != "none":
+            said.setdefault(f"For {{}}, missing values were filled in by {imputation} imputation.", {})[bundle.name] = (
+                None
+            )
+        else:
+            said.setdefault("No values were imputed for {}.", {})[bundle.name] = None
+    most = findings.study.design.max_missing
+    return _joined(
+        most and f"Patients who lacked over {most:.0%} of the features were left out.",
+        *(sentence.replace("{}", listed(names)) for sentence, names in said.items()),
     )
 
 
@@ -134,9 +173,7 @@ def _division(findings: Findings) -> str:
     elif (labels["split"] == "external").any():
         inside = labels[labels["split"] != "external"].drop_duplicates("person_id")["care_site_id"]
         unplaced = int(inside.isna().sum())
-        beside = f", and {'' if is_small(unplaced) else 'about '}{rounded_count(unplaced)} with no care site," * bool(
-            unplaced
-        )
+        beside = f", and {about(unplaced)} with no care site," * bool(unplaced)
         how = (
             f"Patients of {_sites(inside.dropna().unique())}{beside} were divided {at_random}. Those of the other care "
             "sites were the external set."
@@ -146,12 +183,32 @@ def _division(findings: Findings) -> str:
     return f"{how} Nothing, not even a calibration or a threshold, was tested on the patients that it was fitted to."
 
 
+def _described(name: str, model: Model) -> str:
+    """By the first sentence of its plugin's docstring, unless that speaks of code."""
+    first = " ".join(re.split(r"\.\s|\.$|\n\n", (type(model).__doc__ or "").partition("Options:")[0])[0].split())
+    if not first or "`" in first:
+        return name
+    is_name = first.startswith(_EPONYMS) or re.match(r"\S+[A-Z]", first)
+    return f"{name}, {first if is_name else first[0].lower() + first[1:]}"
+
+
+def _is_altered(model: Model) -> bool:
+    """Whether an option with a default of its own has another value, so that its description may not hold."""
+    defaults = {key: option.default for key, option in type(model).model_fields.items()}
+    return any(getattr(model, key) != usual for key, usual in defaults.items() if isinstance(usual, str | int | float))
+
+
 def _models(findings: Findings) -> str:
-    models = {bundle.name: _with_settings(bundle.name, bundle.model.resolved()) for bundle in findings.bundles}
+    models = {bundle.name: bundle.model for bundle in findings.bundles}
+    *others, last = (_described(name, model) for name, model in models.items())
+    altered = [name for name, model in models.items() if _is_altered(model)]
     revision = findings.bundles[0].revision
     return _joined(
-        f"The model{'s were' if len(models) > 1 else ' was'} {'; '.join(models.values())}.",
-        revision and f"It came from {revision}.",
+        f"We evaluated {len(models)} models: {'; '.join(others)}; and {last}."
+        if others
+        else f"We evaluated one model: {last}.",
+        altered and f"We departed from the usual form of {listed(altered)}, as Settings shows.",
+        revision and f"{'They' if others else 'It'} came from {revision}.",
     )
 
 
@@ -162,8 +219,8 @@ def _calibration(findings: Findings) -> str:
         is_calibrated = any(bundle.manifest.calibration.get(bundle.method, ()))
         earlier = bundle.manifest.recalibrated and not findings.is_recalibration
         source = "patients of an earlier validation" if earlier else whose
-        how = f"{bundle.method}, fitted to {source}" if is_calibrated else "none"
-        said.setdefault(f"Calibration of {{}}: {how}.", {})[bundle.name] = None
+        how = f"were calibrated to {source} by {_CURVES[bundle.method]}" if is_calibrated else "were not recalibrated"
+        said.setdefault(f"The risks from {{}} {how}.", {})[bundle.name] = None
         ranking = [day for day in bundle.horizons if not bundle.model.gives_probability(day)]
         early = [day for day, lacks in zip(bundle.horizons, bundle.lacks_events, strict=True) if lacks]
         for horizons, what in ((ranking, "only ranked patients"), (early, "gave no risk, for lack of events by then")):
@@ -178,12 +235,40 @@ def _calibration(findings: Findings) -> str:
 
 def _evaluation(findings: Findings) -> str:
     design = findings.study.design
-    weights = ", re-estimating any censoring weights in each" * (design.censored == "weight")
+    weighted = design.censored == "weight"
     return _joined(
-        f"Metrics have 95% percentile intervals from {design.resamples} resamples of patients{weights}.",
-        len(findings.public.differences) > 0
+        "We measured discrimination by the time-dependent ROC-AUC and PR-AUC at each horizon, and by the concordance "
+        "index of Wolbers et al. (Biostatistics 2014;15:526), truncated at the horizon"
+        + (
+            ", in which a patient with a competing event is compared with every case"
+            * findings.outcomes.competing.any().item()
+        )
+        + f"{' and pairs have IPCW weights' * weighted}.",
+        "We assessed calibration by the ratio of observed to expected risk, the calibration intercept and slope, and a "
+        "smooth curve from logistic regression on a restricted cubic spline of the predicted log odds with three "
+        "knots, and overall accuracy by the Brier score.",
+        f"Metrics have 95% percentile intervals from {design.resamples:,} bootstrap resamples of patients"
+        f"{', re-estimating any censoring weights in each' * weighted}.",
+        len(findings.results.differences) > 0
         and "Models were compared by paired differences on the patients that both scored, with no correction for "
         "multiple comparisons.",
+    )
+
+
+def _decisions(findings: Findings) -> str:
+    rows = findings.results.thresholds
+    if rows.empty:
+        return ""
+    days: dict[str, list[float]] = {}
+    for horizon, found in rows.groupby("horizon"):
+        days.setdefault(listed(map(format_risk, found["threshold"].unique())), []).append(horizon)
+    references = [name for name in rows["reference"].unique() if name]
+    return _joined(
+        f"At thresholds of risk of {', and of '.join(f'{risks} by {on_days(own)}' for risks, own in days.items())}, we "
+        "estimated the share of patients flagged, sensitivity, specificity, positive predictive value and net benefit"
+        + ", on the patients that all the compared models scored" * bool(references)
+        + ".",
+        references and f"Reclassification was measured against {_one_of(references)}, apart for events and non-events.",
     )
 
 
@@ -198,5 +283,19 @@ def sentences(findings: Findings) -> dict[str, str]:
         "division": _division(findings),
         "models": _models(findings),
         "calibration": _calibration(findings),
+        "missing": _missing_data(findings),
         "evaluation": _evaluation(findings),
+        "decisions": _decisions(findings),
     }
+
+
+def paragraphs(said: Mapping[str, str]) -> dict[str, str]:
+    """The `sentences` under the headings of a paper."""
+    topics = {
+        "Data and participants": ("source", "participants"),
+        "Outcome": ("outcome",),
+        "Predictors and missing data": ("predictors", "missing"),
+        "Models": ("models", "division", "calibration"),
+        "Statistical analysis": ("evaluation", "decisions"),
+    }
+    return {heading: _joined(*(said[topic] for topic in own)) for heading, own in topics.items()}

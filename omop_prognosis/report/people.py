@@ -6,7 +6,7 @@ import pandas as pd
 from omop_prognosis.cdm.view import CdmView
 from omop_prognosis.clock import age_in_years
 from omop_prognosis.contract.codes import FEMALE, MALE
-from omop_prognosis.disclosure.counts import HIDDEN, hidden_parts, is_enough, is_small, rounded_count, to_nearest_five
+from omop_prognosis.disclosure.counts import HIDDEN, hidden_parts, is_enough, is_hiding, is_small, rounded_count
 from omop_prognosis.disclosure.quantiles import Histogram, significant
 
 RACES = {
@@ -47,31 +47,45 @@ def subgroups_of(labels: pd.DataFrame, of_the_cohort: pd.DataFrame, cdm: CdmView
 def table_one(
     labels: pd.DataFrame, subgroups: pd.DataFrame, columns: pd.Series, features: pd.DataFrame | None
 ) -> pd.DataFrame:
-    """Each person at their first sample. Counts are rounded to five, since they overlap with the other tables'."""
+    """Each person at their first sample. Published counts are rounded, since they overlap with other tables'."""
     first = ~labels["person_id"].duplicated()
     endings = (labels["status"] + ": " + labels["cause"]).rename("end of follow-up")
     counted = pd.concat([subgroups, endings], axis=1)
-    measured = {"age, years": ages(labels), "follow-up, days": labels["days"]}
-    for name, values in (features if features is not None else pd.DataFrame()).items():
+    of_everyone = {"age, years": ages(labels), "follow-up, days": labels["days"]}
+    measured = dict(of_everyone)
+    for name, values in (features if features is not None else pd.DataFrame()).dropna(axis=1, how="all").items():
         if not values.dropna().isin([0, 1]).all():
             measured |= {} if name == "age" else {name: values}
         elif not _repeats_a_subgroup((values == 1)[first], subgroups[first]):
             counted[name] = values.map({0: "no", 1: "yes"}).fillna("unknown")
-    sizes = columns[first].value_counts().sort_index()
+    sizes = (
+        columns[first].value_counts().sort_index(key=lambda titles: titles.str.replace("external", "~"))
+    )  # it goes last
     table = {}
     for title, size in sizes.items():
-        rows, hide = first & (columns == title), is_small(size)
+        rows = first & (columns == title)
         cells = {("patients", ""): rounded_count(size)}
-        cells |= {(name, "median (IQR)"): _quartiles(values[rows]) for name, values in measured.items()}
+        for name, values in measured.items():
+            cells[name, "median (IQR)"] = _quartiles(values[rows])
+            if name not in of_everyone:
+                missing = int(values[rows].isna().sum())
+                cells[name, "missing"] = _shares([missing, size - missing])[0]
         for name, levels in counted.items():
             counts = levels[rows].value_counts().reindex(sorted(levels.unique()), fill_value=0)
-            hidden = hidden_parts(counts.tolist())
-            for at, (level, count) in enumerate(counts.items()):
-                cell = HIDDEN if hide else rounded_count(count, at in hidden)
+            for level, cell in zip(counts.index, _shares(counts.tolist()), strict=True):
                 if level != "no" or name in subgroups:
-                    cells[name, level] = f"{cell} ({int(cell) / to_nearest_five(size):.0%})" if cell.isdigit() else cell
+                    cells[name, level] = cell
         table[title] = cells
     return pd.DataFrame(table).rename_axis(["characteristic", "level"]).reset_index()
+
+
+def _shares(counts: list[int]) -> list[str]:
+    """The parts of a column, each with its share of the whole as that is published."""
+    if is_small(sum(counts)):
+        return [HIDDEN] * len(counts)
+    hidden, whole = hidden_parts(counts), int(rounded_count(sum(counts)))
+    cells = [rounded_count(count, at in hidden) for at, count in enumerate(counts)]
+    return [f"{cell} ({int(cell) / whole:.{0 if is_hiding() else 1}%})" if cell.isdigit() else cell for cell in cells]
 
 
 def _repeats_a_subgroup(has: pd.Series, subgroups: pd.DataFrame) -> bool:
@@ -81,6 +95,9 @@ def _repeats_a_subgroup(has: pd.Series, subgroups: pd.DataFrame) -> bool:
 
 
 def _quartiles(values: pd.Series) -> str:
-    found = Histogram.from_values(values.to_numpy(float)).shareable_quantiles(np.array([0.25, 0.5, 0.75]))
-    low, middle, high = significant(found, 3)
+    shares, known = np.array([0.25, 0.5, 0.75]), values.dropna().to_numpy(float)
+    if not len(known):
+        return "n/a"
+    found = Histogram.from_values(known).shareable_quantiles(shares) if is_hiding() else np.quantile(known, shares)
+    low, middle, high = significant(found, 3 if is_hiding() else 4)
     return HIDDEN if np.isnan(found).any() else f"{middle:g} ({low:g} to {high:g})"

@@ -7,16 +7,17 @@ import pandas as pd
 
 from omop_prognosis.disclosure.counts import HIDDEN
 from omop_prognosis.evaluation.scores import Scores
-from omop_prognosis.metric_names import AT_THRESHOLD
+from omop_prognosis.metric_names import AT_THRESHOLD, BEFORE, RANKING, RECALIBRATED
 from omop_prognosis.report.estimates import METRIC_NAMES, estimate
 from omop_prognosis.report.findings import Findings, where
 from omop_prognosis.report.people import table_one
 from omop_prognosis.wording import format_days
 
-DISCRIMINATION = ("events", "prevalence", "roc_auc", "pr_auc")
+DISCRIMINATION = ("events", "prevalence", *RANKING)
 CALIBRATION = ("brier", "brier_skill", "calibration_slope", "calibration_intercept", "observed_expected")
 CALIBRATION_METHODS = ("brier_none", "brier_sigmoid", "brier_isotonic")
 CLASSIFICATION = AT_THRESHOLD
+_LIMITS = ["coefficient", "low", "high"]
 _AVERAGED = {
     "roc_auc": "ROC-AUC",
     "pr_auc": "PR-AUC",
@@ -29,7 +30,8 @@ _AVERAGED = {
 
 
 def _cells(rows: pd.DataFrame, metrics: Sequence[str]) -> dict[str, str]:
-    return {METRIC_NAMES[metric]: estimate(where(rows, metric=metric)) for metric in metrics}
+    found = {row["metric"]: row for row in rows.to_dict("records")}
+    return {METRIC_NAMES[metric]: estimate(found.get(metric, {})) for metric in metrics}
 
 
 def _of(table: pd.DataFrame, scores: Scores, split: str, horizon: float) -> pd.DataFrame:
@@ -41,7 +43,7 @@ def by_model(findings: Findings, split: str, metrics: Sequence[str], horizons: S
     return pd.DataFrame(
         ({"Days": f"{horizon:g}"} if len(horizons) > 1 else {})
         | {"Model": findings.title(scores)}
-        | _cells(_of(findings.public.metrics, scores, split, horizon), metrics)
+        | _cells(_of(findings.results.metrics, scores, split, horizon), metrics)
         for horizon in horizons
         for scores in findings.scores
     )
@@ -56,12 +58,44 @@ def thresholds(findings: Findings) -> list[str]:
     ]
 
 
-def net_benefits(findings: Findings, split: str) -> pd.DataFrame:
-    """A row for each model, and a column for each common threshold."""
-    rows = where(findings.public.thresholds, split=split, horizon=findings.horizon, lookback=findings.leading.lookback)
+def recalibration(findings: Findings, split: str) -> pd.DataFrame:
+    """Each model's calibration before and after it was refitted, at each horizon at which it now gives risks."""
     return pd.DataFrame(
-        {"Model": model} | {f"At {threshold:.0%}": estimate(cell) for threshold, cell in found.groupby("threshold")}
-        for model, found in rows.groupby("model", sort=False)
+        {"Days": f"{horizon:g}", "Model": findings.title(scores), "Recalibration": stage}
+        | {
+            METRIC_NAMES[name]: estimate(findings.metric(scores, split, name + suffix, horizon))
+            for name in RECALIBRATED
+        }
+        for column, horizon in enumerate(findings.study.design.horizons)
+        for scores in findings.scores
+        if scores.before is not None and scores.is_probability[column]
+        for stage, suffix in (("before", BEFORE), ("after", ""))
+    )
+
+
+def coefficients(findings: Findings) -> pd.DataFrame:
+    """The terms of each regression: model, term, coefficient, low, high and ratio, as in `Fitted.coefficients`."""
+    return pd.DataFrame(
+        {"model": findings.title(scores), "term": findings.terms[term["term"]]}
+        | {part: float(term[part]) for part in _LIMITS}
+        | {"ratio": term["ratio"]}
+        for bundle, scores in zip(findings.bundles, findings.scores, strict=True)
+        for term in bundle.fitted.coefficients
+    )
+
+
+def ratios(terms: pd.DataFrame) -> pd.DataFrame:
+    """One model's `coefficients`, as ratios and on the log scale."""
+
+    def with_limits(numbers: np.ndarray) -> str:
+        value, low, high = (f"{number:z#.{3 + (abs(number - 1) < 0.1)}g}".rstrip(".") for number in numbers)
+        return value if np.isnan(numbers).any() else f"{value} ({low} to {high})"
+
+    logs = terms[_LIMITS].to_numpy()
+    with np.errstate(over="ignore"):
+        columns = {" or ".join(terms["ratio"].unique()): np.exp(logs), "coefficient": logs}
+    return pd.DataFrame(
+        {"term": list(terms["term"])} | {name: list(map(with_limits, rows)) for name, rows in columns.items()}
     )
 
 
@@ -72,7 +106,7 @@ def differences(findings: Findings, split: str) -> pd.DataFrame:
         {f"{findings.title(leader)} minus": other.model}
         | {
             METRIC_NAMES[name]: estimate(findings.difference(leader, other, split, name))
-            for name in ("roc_auc", "pr_auc", "brier")
+            for name in (*RANKING, "brier")
         }
         for other in findings.scores
         if other is not leader and other.lookback == leader.lookback
@@ -81,7 +115,7 @@ def differences(findings: Findings, split: str) -> pd.DataFrame:
 
 def subgroups(findings: Findings, split: str) -> pd.DataFrame:
     """The leading model's metrics in each subgroup."""
-    rows = _of(findings.public.subgroups, findings.leading, split, findings.horizon)
+    rows = _of(findings.results.subgroups, findings.leading, split, findings.horizon)
     return pd.DataFrame(
         {"Subgroup": name, "Level": level, "Patients analysed": found["patients"].iloc[0]}
         | _cells(found, ("roc_auc", "observed_expected", "calibration_slope"))
@@ -97,13 +131,13 @@ def table_one_columns(findings: Findings) -> pd.Series:
 
 
 def characteristics(findings: Findings, by_outcome: bool = False) -> pd.DataFrame:
-    """Table 1, by split, or also by outcome and with the study's covariates."""
+    """Table 1: by split with the clinical values, or also by outcome with the study's covariates."""
     labels, columns = findings.labels, table_one_columns(findings)
     if by_outcome:
         outcomes, horizon = findings.outcomes, findings.horizon
         status = np.select([outcomes.case(horizon), outcomes.known(horizon)], ["event", "no event"], "censored")
         columns = status + f" by day {horizon:g}, " + columns
-    return table_one(labels, findings.subgroups, columns, findings.features if by_outcome else None)
+    return table_one(labels, findings.subgroups, columns, findings.features if by_outcome else findings.baseline)
 
 
 def averages(metrics: pd.DataFrame, split: str, by: str) -> pd.DataFrame:
@@ -140,11 +174,11 @@ def requested(findings: Findings) -> Iterator[tuple[str, pd.DataFrame]]:
     makers = {
         "by-horizon": (
             "Performance by follow-up period, averaged over look-backs",
-            lambda: averages(findings.public.metrics, findings.splits[0], "horizon"),
+            lambda: averages(findings.results.metrics, findings.splits[0], "horizon"),
         ),
         "by-lookback": (
             "Performance by assessment period, averaged over horizons",
-            lambda: averages(findings.public.metrics, findings.splits[0], "lookback"),
+            lambda: averages(findings.results.metrics, findings.splits[0], "lookback"),
         ),
         "by-outcome": (
             f"Patients by outcome at {format_days(findings.horizon)}",

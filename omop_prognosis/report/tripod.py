@@ -1,26 +1,14 @@
 """The TRIPOD+AI items that a run can fill in."""
 
+from collections.abc import Mapping
+
 import pandas as pd
 
 from omop_prognosis.report.findings import Findings
-from omop_prognosis.report.methods import sentences
 from omop_prognosis.report.tables import table_one_columns
 from omop_prognosis.wording import listed
 
 AUTHORS = "Authors to supply"
-
-
-def _missing_data(findings: Findings) -> str:
-    said: dict[str, dict[str, None]] = {}
-    for bundle in findings.bundles:
-        imputation = bundle.model.resolved().get("imputation", "none")
-        how = f"{imputation} imputation" if imputation != "none" else "no imputation of its own"
-        said.setdefault("patients who lack an input are unscored" if bundle.fitted.required else how, {})[
-            bundle.name
-        ] = None
-    most = findings.study.design.max_missing
-    dropped = [f"Patients who lack over {most:.0%} of the features were left out."] if most else []
-    return " ".join(dropped + [f"For {listed(names)}: {how}." for how, names in said.items()])
 
 
 def _specification(findings: Findings) -> str:
@@ -31,9 +19,9 @@ def _specification(findings: Findings) -> str:
     return "Each model is a folder in models/, which `predict` takes."
 
 
-def tripod(findings: Findings) -> pd.DataFrame:
-    """The topics of TRIPOD+AI (Collins et al., BMJ 2024;385:e078378), in our own words."""
-    said, design = sentences(findings), findings.study.design
+def tripod(findings: Findings, said: Mapping[str, str]) -> pd.DataFrame:
+    """The topics of TRIPOD+AI (Collins et al., BMJ 2024;385:e078378), in our own words. `said` is the methods."""
+    design = findings.study.design
     groups = sorted(set(table_one_columns(findings)))
     items = [
         ("Title", "", "the title"),
@@ -46,15 +34,15 @@ def tripod(findings: Findings) -> pd.DataFrame:
         ("Outcome", said["outcome"], "why it was chosen, and whether it is recorded alike in all groups"),
         ("Predictors", said["predictors"], ""),
         ("Sample size", "Every patient who remains in the flow chart was used.", "why that is enough"),
-        ("Missing data", _missing_data(findings), ""),
-        ("Analytical methods", " ".join(said[part] for part in ("division", "models", "evaluation")), ""),
+        ("Missing data", said["missing"], ""),
+        ("Analytical methods", f"{said['division']} See Methods for the models and their evaluation.", ""),
         ("Class imbalance", "The built-in models do not resample or reweight classes.", ""),
         (
             "Fairness",
             f"Subgroups gives performance by {listed(findings.subgroups)}, where counts allow.",
             "what was done about any gap",
         ),
-        ("Model output", said["calibration"], "the threshold that would be used in care"),
+        ("Model output", said["calibration"], "the threshold that would be used in care, and why"),
         (
             "Training versus evaluation",
             f"Table 1 compares the {listed(groups)} patients." if len(groups) > 1 else "",
@@ -68,7 +56,11 @@ def tripod(findings: Findings) -> pd.DataFrame:
         ),
         ("Patient and public involvement", "", "any involvement, or its absence"),
         ("Participants (results)", "See the flow chart and Table 1.", ""),
-        ("Model development", "metrics.csv gives patients and events for each split and horizon, unless hidden.", ""),
+        (
+            "Model development",
+            "The flow chart gives each split's patients and events, and metrics.csv every horizon's.",
+            "",
+        ),
         (
             "Model specification",
             _specification(findings),

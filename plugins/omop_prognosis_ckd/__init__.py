@@ -36,6 +36,9 @@ def register_studies() -> dict[str, dict[str, Any]]:
             "models": ["proq-bert", "cehr-bert", "xgboost", "kfre", "last-egfr", "ensemble"],
             "cohort": {"use": "ckd"},
             "outcome": {"use": "kidney-failure"},
+            # Referral at five years; team care and planning for dialysis or a transplant at two (KDIGO 2024).
+            "thresholds": {"730": [0.1, 0.4], "1825": [0.03, 0.05]},
+            "reference": "kfre",
         },
         "ckd-demo": {
             "extends": "ckd",

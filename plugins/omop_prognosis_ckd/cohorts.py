@@ -45,7 +45,7 @@ class _LowEgfr(Runs, Cohort):
             rules[f"eGFR below {adults_above:g} on the index day"] = rows.value < adults_above
         stages = ((60, "G1 or G2"), (45, "G3a"), (30, "G3b"), (15, "G4"))
         stage = ibis.cases(*((rows.value >= least, name) for least, name in stages), else_="G5")
-        entry = f"eGFR below {self.threshold:g} for {self.persistence_days} days"
+        entry = f"eGFR below {self.threshold:g}" + f" for {self.persistence_days} days" * bool(self.persistence_days)
         return Samples(rows, entry, rules, {"baseline eGFR stage": stage})
 
     def population(self, cdm: Cdm) -> ibis.Table:
