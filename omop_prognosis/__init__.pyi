@@ -79,6 +79,7 @@ from .evaluation.estimators import average_precision as average_precision
 from .evaluation.estimators import brier_score as brier_score
 from .evaluation.estimators import calibration_intercept as calibration_intercept
 from .evaluation.estimators import calibration_slope as calibration_slope
+from .evaluation.estimators import concordance_index as concordance_index
 from .evaluation.estimators import cumulative_dynamic_auc as cumulative_dynamic_auc
 from .evaluation.estimators import net_benefit as net_benefit
 from .evaluation.estimators import observed_expected_ratio as observed_expected_ratio
