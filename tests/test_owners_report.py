@@ -147,9 +147,9 @@ def test_numbers_at_risk_are_those_of_the_risk_groups(run):
 
 
 def test_a_model_keeps_its_colour_in_every_figure(run):
-    """`last-egfr` is the study's second model, and leads, so its line is the thick one."""
+    """`last-egfr` is first by name, although not in the study. It leads, so its line is the thick one."""
     for name in ("performance-test", "calibration-test"):
-        assert re.search(rf"stroke: {COLOURS[1].lower()}; stroke-width: 2\.2", run.figures[name]._repr_svg_())
+        assert re.search(rf"stroke: {COLOURS[0].lower()}; stroke-width: 2\.2", run.figures[name]._repr_svg_())
 
 
 def test_coefficients_are_shown_as_ratios_under_their_names(run):
@@ -160,7 +160,7 @@ def test_coefficients_are_shown_as_ratios_under_their_names(run):
 
 def test_methods_are_prose_with_no_rule_that_removed_nobody(run):
     methods = re.search(r"Data and participants\..*? Settings Part", report_of(run))[0]
-    assert "We excluded samples for one reason: outside every observation period." in methods
+    assert "We excluded patients by one criterion: outside every observation period." in methods
     assert (
         "We evaluated 2 models: line, a guess that offers coefficients; and last-egfr, the last eGFR alone." in methods
     )

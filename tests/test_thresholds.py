@@ -92,8 +92,17 @@ def test_every_metric_at_a_threshold_matches_scikit_learn_on_the_common_patients
         assert rows.query("model == 'new'").set_index("metric")["value"].to_dict() == pytest.approx(wanted)
 
 
+def test_a_model_that_scores_few_is_judged_alone_but_does_not_shrink_a_comparison():
+    labels, risk = world(600, 0)
+    few = np.where(np.arange(600) % 3, np.nan, risk)
+    for risks, model, patients in (({"few": few}, "few", 200), ({"few": few, "all": risk}, "all", 600)):
+        found = assessed(labels, risks, thresholds=[0.1]).thresholds
+        assert set(found["model"]) == {model, "treat all"}
+        assert found.query("metric == 'patients'")["value"].item() == patients
+
+
 def counts_given_back(public):
-    """What a reader of the shareable tables works out, where nobody is censored: (horizon, model, kind, counts)."""
+    """What a reader of the shareable tables works out, where nobody is censored, each with its place and kind."""
     sizes = public.metrics.pivot_table(index="horizon", columns="metric", values="value")
     tables = [public.thresholds, public.metrics.assign(threshold=-1)]
     values = pd.concat(tables).pivot_table(index=["horizon", "model", "threshold"], columns="metric", values="value")

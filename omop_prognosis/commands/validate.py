@@ -59,8 +59,8 @@ def validate(
     """
     bundles, folder_given = load_models(model, registry), model.path if isinstance(model, Run) else model
     marker = {} if isinstance(folder_given, Bundle) else read_marker(Path(folder_given))
-    # A bundle names the reference only if it holds that model.
-    reference = next(filter(None, (bundle.study.design.reference for bundle in bundles)), None)
+    # Only the reference model's own bundle is sure to name it.
+    reference = next((bundle.name for bundle in bundles if bundle.study.design.reference == bundle.name), None)
     study = joint_study(bundles).with_design(reference=reference)
     with workspace("validate", study.catalogue, cdm, out, site) as (view, folder):
         data = read_study_data(cohort := label_cohort(study, view, external=True), folder.scratch)

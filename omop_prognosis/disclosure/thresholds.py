@@ -16,8 +16,9 @@ from omop_prognosis.metric_names import TREAT_ALL
 def too_close(table: pd.DataFrame, at_own_threshold: pd.DataFrame) -> pd.Series:
     """The rows of `thresholds.csv` to hide, so that no two published tables differ by a small count in any cell.
 
-    Tables are compared within a split, if they share a model or a horizon. Those that `metrics.csv` publishes at the
-    models' own thresholds win, and then the longest horizon, the lowest threshold and the earliest model.
+    Tables are compared within a split, if they share a model or a horizon. The longest horizon wins, and then the
+    lowest threshold and the earliest model. A model's tables also give way to those that `metrics.csv` publishes at
+    its own threshold.
     """
     published: dict[tuple, list[tuple[int, ...]]] = defaultdict(list)
     for row in at_own_threshold.itertuples():

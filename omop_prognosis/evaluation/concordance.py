@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
-from omop_prognosis.arrays import group_sum_matrix
 from omop_prognosis.contract.labels import Labels
 from omop_prognosis.evaluation.kernels import Estimates, WithCounts
 
@@ -58,12 +57,10 @@ def _pair_sums(
     edges, place = np.unique(np.concatenate([start, own, own + 1, start + ranks]), return_inverse=True)
     slot = np.searchsorted(edges, block + rank[row], "right")
     into_slots = sparse.csr_array((np.ones(len(row)), (slot, row)), shape=(len(edges) + 1, len(stage)))
-    by_case = group_sum_matrix(case, len(case_stage))
+    # The running sums at a block's start, on either side of the case's rank, and at the block's end make up both.
     first, lower, upper, end = place.reshape(4, -1)
-
-    def sums(weights: np.ndarray) -> np.ndarray:
-        before = np.cumsum(into_slots @ weights, axis=0)
-        base = before[first]
-        return np.stack([by_case @ ((before[lower] + before[upper]) / 2 - base), by_case @ (before[end] - base)])
-
-    return sums
+    cases, into_all = len(case_stage), case + len(case_stage)
+    places = np.concatenate([case, case, case, into_all, into_all]), np.concatenate([first, lower, upper, first, end])
+    shares = np.repeat([-1, 0.5, 0.5, -1, 1], len(case))
+    into_cases = sparse.csr_array((shares, places), shape=(2 * cases, len(edges) + 1))
+    return lambda weights: (into_cases @ np.cumsum(into_slots @ weights, axis=0)).reshape(2, cases, -1)

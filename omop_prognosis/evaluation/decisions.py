@@ -12,9 +12,10 @@ from omop_prognosis.metric_names import DECISIONS, RECLASSIFICATION, TREAT_ALL
 
 
 def on_common_patients(models: Sequence[Scores], rows: np.ndarray, column: int) -> tuple[list[Scores], np.ndarray]:
-    """The models that give a risk to half or more of the samples at `rows`, and which of those samples all do."""
+    """The models that give half or more as many risks as any other at `rows`, and which of those samples all do."""
     scored = [(one, ~np.isnan(one.risk[rows, column])) for one in models if one.is_probability[column]]
-    scored = [(one, mask) for one, mask in scored if mask.mean() >= 0.5]
+    most = max((mask.sum() for _, mask in scored), default=0)
+    scored = [(one, mask) for one, mask in scored if 2 * mask.sum() >= max(most, 1)]
     return [one for one, _ in scored], np.all([mask for _, mask in scored], axis=0)
 
 
@@ -32,7 +33,8 @@ def decision_kernel(
     def estimate(weights: np.ndarray, counts: np.ndarray) -> Estimates:
         table = (sums @ weights).reshape(bands, bands, 2, -1)  # by own band, the reference's band, and being a case
         drawn = (sums @ counts).reshape(bands, 2 * bands, -1).sum(axis=1)
-        everyone, found = table.sum(axis=(0, 1)), {}
+        everyone = table.sum(axis=(0, 1))
+        found: Estimates = {}
         for at, threshold in enumerate(thresholds, 1):
             parts = table[:at], table[at:], table[at:, :at], table[:at, at:]
             below, above, up, down = (part.sum(axis=(0, 1)) for part in parts)

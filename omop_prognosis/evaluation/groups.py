@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,12 @@ class Group:
         return scores.risk[self.rows, self.column]
 
     def count(self, mask: np.ndarray) -> int:
-        return len(np.unique(self.people[mask]))
+        """The people among the samples where `mask`."""
+        return len(np.unique(self.people[mask])) if self._has_repeats else int(mask.sum())
+
+    @cached_property
+    def _has_repeats(self) -> bool:
+        return len(np.unique(self.people)) < len(self.people)
 
     @property
     def analysed(self) -> np.ndarray:

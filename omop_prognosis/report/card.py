@@ -15,7 +15,17 @@ from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.sharing.manifest import CARD
 from omop_prognosis.wording import on_days
 
-_SHOWN = ("patients", "samples", "events", "roc_auc", "pr_auc", "brier", "calibration_slope", "observed_expected")
+_SHOWN = (
+    "patients",
+    "samples",
+    "events",
+    "roc_auc",
+    "c_index",
+    "pr_auc",
+    "brier",
+    "calibration_slope",
+    "observed_expected",
+)
 
 
 def as_markdown_text(value: Any) -> str:

@@ -9,10 +9,11 @@ import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from omop_prognosis.contract.models import PRETRAINING
 from omop_prognosis.report.attribution import Importance
+from omop_prognosis.wording import format_risk
 
 COLOURS = [
     "#0072B2",
@@ -50,8 +51,8 @@ def style() -> Any:
 
 
 def look_of(model: str, models: Sequence[str]) -> dict[str, Any]:
-    """A model's colour and dashes in every figure, from its place among a run's `models`."""
-    turn, colour = divmod(models.index(model), len(COLOURS))
+    """A model's colour and dashes in every figure, from its name's place among a run's `models`, in any order."""
+    turn, colour = divmod(sorted(models).index(model), len(COLOURS))
     return {"color": COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)]}
 
 
@@ -98,7 +99,7 @@ def short(name: str) -> str:
 def percent(*axes: Any) -> None:
     """Label these axes in percent."""
     for axis in axes:
-        axis.set_major_formatter(PercentFormatter(1))
+        axis.set_major_formatter(lambda share, _: format_risk(round(share, 10)))
 
 
 def importance_bars(found: Sequence[Importance], models: Sequence[str]) -> Figure | None:

@@ -125,7 +125,7 @@ class Findings:
         return self.results.metrics.groupby(["model", "lookback", "split", "horizon", "metric"]).indices
 
     def metric(self, scores: Scores, split: str, metric: str, horizon: float | None = None) -> pd.DataFrame:
-        rows = self._cells.get((scores.model, scores.lookback, split, horizon or self.horizon, metric), [])
+        rows: Any = self._cells.get((scores.model, scores.lookback, split, horizon or self.horizon, metric), [])
         return self.results.metrics.iloc[rows]
 
     def is_shown(self, scores: Scores, split: str, horizon: float | None = None) -> bool:

@@ -68,7 +68,9 @@ def _accrual(labels: pd.DataFrame) -> str:
 
 def _participants(findings: Findings) -> str:
     design, flow = findings.study.design, findings.attrition
-    rules = [step.rule for step, removed, _ in flow.to_numpy() if step.is_exclusion and removed != "0"]
+    # The flow chart counts people, and a rule can take some of a person's samples without taking the person.
+    whom = findings.counts[-1]
+    rules = [step.rule for step, gone, _ in flow.to_numpy() if step.is_exclusion and (gone != "0" or whom == "samples")]
     entry = [step.rule for step in flow["step"] if not step.is_exclusion][-1]
     kept = findings.people[analysed(findings.outcomes, findings.horizon)]
     people, samples, remaining = len(set(kept)), len(kept), flow["remaining"].iloc[-1]
@@ -77,7 +79,7 @@ def _participants(findings: Findings) -> str:
     return _joined(
         f"People entered the cohort on meeting this criterion: {entry}.",
         design.spacing and f"Only the first of a person's samples in each {format_days(design.spacing)} was used.",
-        f"We excluded samples for {'these reasons' if len(rules) > 1 else 'one reason'}: {'; '.join(rules)}."
+        f"We excluded {whom} by {'these criteria' if len(rules) > 1 else 'one criterion'}: {'; '.join(rules)}."
         if rules
         else "No rule of exclusion removed anyone.",
         f"That left {left} patients{several}{f' at day {findings.horizon:g}' * (design.censored == 'drop')}.",
@@ -112,14 +114,16 @@ def _outcome(findings: Findings) -> str:
 def _missing_data(findings: Findings) -> str:
     said: dict[str, dict[str, None]] = {}
     for bundle in findings.bundles:
+        imputation = bundle.model.resolved().get("imputation")
         if bundle.fitted.required:
-            said.setdefault("Patients who lacked a required input were not scored by {}.", {})[bundle.name] = None
-        elif (imputation := bundle.model.resolved().get("imputation", "none")) != "none":
-            said.setdefault(f"For {{}}, missing values were filled in by {imputation} imputation.", {})[bundle.name] = (
-                None
-            )
+            sentence = "Patients who lacked a required input were not scored by {}."
+        elif imputation == "none":
+            sentence = "No values were imputed for {}."
+        elif imputation:
+            sentence = f"For {{}}, missing values were filled in by {imputation} imputation."
         else:
-            said.setdefault("No values were imputed for {}.", {})[bundle.name] = None
+            continue
+        said.setdefault(sentence, {})[bundle.name] = None
     most = findings.study.design.max_missing
     return _joined(
         most and f"Patients who lacked over {most:.0%} of the features were left out.",
@@ -238,12 +242,9 @@ def _evaluation(findings: Findings) -> str:
     weighted = design.censored == "weight"
     return _joined(
         "We measured discrimination by the time-dependent ROC-AUC and PR-AUC at each horizon, and by the concordance "
-        "index of Wolbers et al. (Biostatistics 2014;15:526), truncated at the horizon"
-        + (
-            ", in which a patient with a competing event is compared with every case"
-            * findings.outcomes.competing.any().item()
-        )
-        + f"{' and pairs have IPCW weights' * weighted}.",
+        f"index of Wolbers et al. (Biostatistics 2014;15:526), truncated at the horizon{', with IPCW' * weighted}.",
+        findings.outcomes.competing.any()
+        and "In that index, a patient with a competing event ranks as never having the outcome.",
         "We assessed calibration by the ratio of observed to expected risk, the calibration intercept and slope, and a "
         "smooth curve from logistic regression on a restricted cubic spline of the predicted log odds with three "
         "knots, and overall accuracy by the Brier score.",

@@ -141,11 +141,10 @@ def calibration_curves(findings: Findings, curves: tuple[Smoothed, ...]) -> Figu
     if not (horizons := sorted({one.horizon for one in curves})):
         return None
     columns = 2 if len(horizons) in (1, 2, 4) else 3
-    keys = {
-        one.scores.model: Line2D([], [], label=short(one.scores.model), **_line(findings, one.scores)) for one in curves
-    }
+    drawn = [scores for scores in findings.alike if any(one.scores is scores for one in curves)]
+    keys = [Line2D([], [], label=short(scores.model), **_line(findings, scores)) for scores in drawn]
     before = [Line2D([], [], label="before recalibration", color="black", linestyle=":")]
-    names = [*keys.values(), *before * any(one.is_before for one in curves)]
+    names = [*keys, *before * any(one.is_before for one in curves)]
     figure, every = fixed_panels(-(-len(horizons) // columns), columns, 7.6 / columns, len(names), used=len(horizons))
     legend_above(figure, names)
     for axes, horizon in zip(every, horizons, strict=True):

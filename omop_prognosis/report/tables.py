@@ -1,6 +1,7 @@
 """The report's tables, as text."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -38,15 +39,18 @@ def _of(table: pd.DataFrame, scores: Scores, split: str, horizon: float) -> pd.D
     return where(table, split=split, horizon=horizon, model=scores.model, lookback=scores.lookback)
 
 
-def by_model(findings: Findings, split: str, metrics: Sequence[str], horizons: Sequence[float]) -> pd.DataFrame:
-    """A row for each horizon and model, and a column for each metric."""
-    return pd.DataFrame(
-        ({"Days": f"{horizon:g}"} if len(horizons) > 1 else {})
-        | {"Model": findings.title(scores)}
-        | _cells(_of(findings.results.metrics, scores, split, horizon), metrics)
-        for horizon in horizons
-        for scores in findings.scores
-    )
+def by_model(
+    findings: Findings, split: str, metrics: Sequence[str], horizons: Sequence[float], sparse: bool = False
+) -> pd.DataFrame:
+    """A row for each horizon and model, and a column for each metric. If `sparse`, a row with no figure is left out."""
+    rows = []
+    for horizon, scores in product(horizons, findings.scores):
+        cells = _cells(_of(findings.results.metrics, scores, split, horizon), metrics)
+        if not sparse or set(cells.values()) != {"n/a"}:
+            rows.append(
+                ({"Days": f"{horizon:g}"} if len(horizons) > 1 else {}) | {"Model": findings.title(scores)} | cells
+            )
+    return pd.DataFrame(rows)
 
 
 def thresholds(findings: Findings) -> list[str]:

@@ -35,8 +35,8 @@ def _table(rows: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
     for row in rows.to_dict("records") if rows["value"].notna().any() else ():
         blank = {"Threshold": format_risk(row["threshold"]), "Model": row["model"]}
         blank |= {METRIC_NAMES[metric]: "" for metric in metrics}
-        # These moves are descriptive. Their net, in the next columns, has the interval.
-        shown = row | {"low": None} if row["metric"] in MOVES else row
+        # Moves are descriptive, and their net has the interval. One of no width would claim a certainty.
+        shown = row | {"low": None} if row["metric"] in MOVES or row["low"] == row["high"] else row
         found.setdefault((row["threshold"], row["model"]), blank)[METRIC_NAMES[row["metric"]]] = estimate(shown, True)
     return pd.DataFrame(found[key] for key in sorted(found, key=lambda key: (key[0], key[1] == TREAT_ALL)))
 
@@ -50,7 +50,8 @@ def comparisons(findings: Findings, split: str) -> Iterator[Comparison]:
         if len(found := where(rows, horizon=horizon)):
             yield Comparison(
                 horizon,
-                *(estimate(where(found, metric=count)) for count in ("patients", "events")),
+                estimate(where(found, metric="patients")),
+                estimate(where(found, metric="events")),
                 [model for model in findings.models if model not in set(found["model"])],
                 found["reference"].max(),
                 _table(found, DECISIONS),

@@ -34,7 +34,7 @@ def tripod(findings: Findings, said: Mapping[str, str]) -> pd.DataFrame:
         ("Outcome", said["outcome"], "why it was chosen, and whether it is recorded alike in all groups"),
         ("Predictors", said["predictors"], ""),
         ("Sample size", "Every patient who remains in the flow chart was used.", "why that is enough"),
-        ("Missing data", said["missing"], ""),
+        ("Missing data", said["missing"], "" if said["missing"] else "how the models treat a missing input"),
         ("Analytical methods", f"{said['division']} See Methods for the models and their evaluation.", ""),
         ("Class imbalance", "The built-in models do not resample or reweight classes.", ""),
         (
