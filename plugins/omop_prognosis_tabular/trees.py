@@ -7,10 +7,11 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import xgboost
+from pydantic import Field
 from scipy.special import expit
 
 from omop_prognosis import Folders
@@ -92,6 +93,38 @@ def _open_ended(model: Settings) -> Settings:
 
 
 class _Trees(SearchedModel):
+    """XGBoost's parameters go by their names in its scikit-learn interface. One that is set leaves the search."""
+
+    native_names: ClassVar[dict[str, str]]  # of the options that the search's candidates call something else
+
+    n_estimators: int | None = Field(None, ge=1, le=100_000)
+    """The number of trees. For boosting, setting it turns early stopping off."""
+    max_depth: int | None = Field(None, ge=1, le=30)
+    """The greatest depth of a tree."""
+    max_leaves: int | None = Field(None, ge=2, le=100_000)
+    """The most leaves of a tree."""
+    grow_policy: Literal["depthwise", "lossguide"] | None = None
+    """Whether a tree next splits the leaf that is nearest its root, or the one that gains most."""
+    min_child_weight: float | None = Field(None, ge=0.5, le=1e9)
+    """The least sum of Hessians in a leaf. Low values let a leaf describe very few patients."""
+    gamma: float | None = Field(None, ge=0, le=1e9)
+    """The least fall in the loss for which a leaf is split."""
+    subsample: float | None = Field(None, ge=0.001, le=1)
+    """The share of rows that each tree draws."""
+    colsample_bytree: float | None = Field(None, ge=0.001, le=1)
+    """The share of columns that each tree draws."""
+    colsample_bylevel: float | None = Field(None, ge=0.001, le=1)
+    """The share of a tree's columns that each of its levels draws."""
+    colsample_bynode: float | None = Field(None, ge=0.001, le=1)
+    """The share of a level's columns that each split draws."""
+
+    def search_space(self, seed: int) -> list[Settings]:
+        parameters = XgboostImputed.model_fields.keys() - SearchedModel.model_fields.keys()
+        given = self.model_dump(include=parameters, exclude_none=True)
+        fixed = {self.native_names.get(name, name): value for name, value in given.items()}
+        candidates = (settings | fixed for settings in super().search_space(seed))
+        return list({repr(settings): settings for settings in candidates}.values())
+
     @property
     def reads_bins(self) -> bool:
         return True
@@ -120,6 +153,17 @@ class _Trees(SearchedModel):
 
 class XgboostImputed(_Trees):
     """Gradient-boosted trees, after imputation."""
+
+    native_names: ClassVar[dict[str, str]] = {"n_estimators": "rounds", "learning_rate": "eta", "reg_lambda": "lambda"}
+
+    learning_rate: float | None = Field(None, ge=1e-6, le=1)
+    """What each tree is multiplied by, which XGBoost also calls eta."""
+    reg_lambda: float | None = Field(None, ge=0, le=1e9)
+    """The L2 penalty on the leaves' values."""
+    reg_alpha: float | None = Field(None, ge=0, le=1e9)
+    """The L1 penalty on the leaves' values."""
+    max_delta_step: float | None = Field(None, ge=0, le=1e9)
+    """The most that a leaf may add to the log odds, before the learning rate. 0 sets no limit."""
 
     def quick_candidates(self) -> list[Settings]:
         shapes = ((4, 3, 0.3), (2, 1, 0.5), (6, 8, 0.2))
@@ -188,6 +232,8 @@ class Xgboost(XgboostImputed):
 
 class RandomForest(_Trees):
     """XGBoost's forest mode with squared error: each leaf is its patients' event rate, as in any probability forest."""
+
+    native_names: ClassVar[dict[str, str]] = {"n_estimators": "num_parallel_tree"}
 
     def quick_candidates(self) -> list[Settings]:
         return [
