@@ -79,6 +79,10 @@ class TabularModel(Model):
         """The candidate settings, of which the least held-out log loss wins. Draw any at random with the `seed`."""
         return [{}]
 
+    def search_space_for(self, data: TrainingData, seed: int) -> list[Settings]:
+        """The candidates for these `data`, where they depend on the numbers of columns and events."""
+        return self.search_space(seed)
+
     def final_settings(self, settings: Settings, fits: Sequence[Any]) -> Settings:
         """The settings for the fit to all samples, given the winning `settings` and their `fits` in the folds."""
         return settings
@@ -86,6 +90,14 @@ class TabularModel(Model):
     def shap_values(self, fit: Any, table: np.ndarray) -> np.ndarray | None:
         """The SHAP values of a `fit` for a stacked `table`, with a column for each of its own, if it has any."""
         return None
+
+    def coefficients_of(self, fit: Any, names: Sequence[str]) -> list[dict[str, Any]]:
+        """The rows of `Fitted.coefficients` for a `fit` whose covariates have these `names`, if it is a regression."""
+        return []
+
+    def notes_on(self, fit: Any, names: Sequence[str]) -> list[str]:
+        """Sentences for the report and the card, about a `fit` whose covariates have these `names`."""
+        return []
 
     @property
     def reads_bins(self) -> bool:
@@ -125,11 +137,13 @@ class TabularModel(Model):
             raw = TrainingData(table, labels, HorizonGrid.from_labels(labels, horizons), people)
             fold = inner_folds(people, labels.case(last), self.search_folds, task.seed)
             folds = partial(self._folds, raw, screening, fold, once, edges, task.seed)
-            settings, trials = best_candidate(self.search_space(task.seed), folds, self.successive_halving)
+            everyone = replace(raw, covariates=final)
+            candidates = self.search_space_for(everyone, task.seed)
+            settings, trials = best_candidate(candidates, folds, self.successive_halving)
             for number, trial in enumerate(trials):
                 out_of_fold[np.ix_(rows[fold == number], np.searchsorted(task.horizons, horizons))] = trial.risks
             settings = self.final_settings(settings, [trial.fit for trial in trials])
-            fit = self.fit_estimator(replace(raw, covariates=final), settings, task.seed, None)
+            fit = self.fit_estimator(everyone, settings, task.seed, None)
             self.save_estimator(fit, folders, _stem(raw.grid))
             grids.append(vars(raw.grid))
         present, names = people_with(frame), list(offered)
@@ -229,6 +243,17 @@ class FittedTabular(Fitted):
             covariates = map(Covariate.from_name, (*self.columns, *self.screened))
             self.inputs = frozenset(code.name for code, _label in covariates if code)
         self._common = [label for code, label in map(Covariate.from_name, state["common"]) if not code]
+        self._names = [*self.preprocessing.imputer.names(self.columns), *self.screened]
+        if self.fits:
+            self._describe(*self.fits[-1])
+
+    def _describe(self, grid: HorizonGrid, fit: Any) -> None:
+        self.coefficients = self.model.coefficients_of(fit, self._names)
+        self.notes = [*self.notes, *self.model.notes_on(fit, self._names)]
+        if self.screened:  # terms that were chosen by the outcome would have limits that are too narrow
+            self.coefficients = [{**row, "low": np.nan, "high": np.nan} for row in self.coefficients]
+        if self.coefficients and len(self.fits) > 1:
+            self.notes.append(f"Its coefficients are those of the fit for day {grid.horizons[-1]:g}.")
 
     def _covariates(self, timelines: Timelines) -> Iterator[np.ndarray]:
         counts, done = sparse.csr_array((len(timelines), 0)), 0
@@ -258,6 +283,6 @@ class FittedTabular(Fitted):
         if (weights := self.model.shap_values(fit, grid.table_at(table, -1))) is None:
             return None
         sample, column = cells = np.nonzero(weights[:, :-1])
-        names = np.array([*self.preprocessing.imputer.names(self.columns), *self.screened], object)
+        names = np.array(self._names, object)
         parts = {"sample": sample, "feature": names[column], "weight": weights[cells], "value": table[cells]}
         return Explanation("SHAP", pd.DataFrame(parts))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.linalg import qr
 
 from omop_prognosis.contract.models import Task
 from omop_prognosis.disclosure.quantiles import Histogram
@@ -36,6 +37,20 @@ def shareable_columns(people: pd.DataFrame) -> pd.Index:
     """The columns, of a table with a row for each person, that do not describe a mere handful."""
     histograms = map(Histogram.from_values, people.to_numpy().T)
     return people.columns[[histogram.describes_enough(len(people)) for histogram in histograms]]
+
+
+def independent_columns(table: np.ndarray) -> np.ndarray:
+    """Leave out the columns that follow from others, such as a lab's change. With them, a regression needs a penalty.
+
+    Args:
+        table: Covariates with nothing missing.
+
+    Returns:
+        The positions of the columns to keep. A constant column is not one.
+    """
+    centred = table - table.mean(axis=0, dtype=float)
+    triangle, order = qr(centred / np.linalg.norm(centred, axis=0).clip(min=1e-12), mode="r", pivoting=True)
+    return np.sort(order[: np.count_nonzero(np.abs(triangle.diagonal()) > 1e-4)])
 
 
 def people_with(table: pd.DataFrame) -> pd.Series:

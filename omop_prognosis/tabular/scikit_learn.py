@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy.linalg import qr
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import PredefinedSplit
@@ -20,6 +19,7 @@ from omop_prognosis.errors import UserError
 from omop_prognosis.tabular import persistence
 from omop_prognosis.tabular.data import HorizonGrid, StackedRows, TrainingData
 from omop_prognosis.tabular.model import TabularModel
+from omop_prognosis.tabular.preprocessing import independent_columns
 from omop_prognosis.tabular.search import Settings, inner_folds
 
 _TREES = ("sklearn.tree", "sklearn.ensemble", "sksurv.tree", "sksurv.ensemble", "xgboost", "lightgbm")
@@ -82,7 +82,7 @@ class SklearnModel(TabularModel):
                 _fit_weighted(estimator, data.stacked, seed)
                 gives_risks = hasattr(estimator, "predict_proba")
             else:
-                columns = columns if self.reads_bins else _independent_columns(data.covariates)
+                columns = columns if self.reads_bins else independent_columns(data.covariates)
                 estimator.fit(data.covariates[:, columns].astype(float), _survival_outcomes(data))
                 gives_risks = _gives_curves(estimator, data.covariates[:1, columns])
             fit = {"estimator": estimator, "columns": columns.tolist(), "link": None}
@@ -155,13 +155,6 @@ def _fit_weighted(classifier: Any, rows: StackedRows, seed: int) -> None:
         last.set_params(cv=PredefinedSplit(inner_folds(rows.person, rows.case, own["cv"] or 5, seed)))
     classifier.fit(rows.table.astype(float), rows.case.astype(int), **weights)
     last.set_params(**own)
-
-
-def _independent_columns(table: np.ndarray) -> np.ndarray:
-    """Without those that follow from others, such as a lab's change. A Cox model cannot be fitted with them."""
-    centred = table - table.mean(axis=0, dtype=float)
-    triangle, order = qr(centred / np.linalg.norm(centred, axis=0).clip(min=1e-12), mode="r", pivoting=True)
-    return np.sort(order[: np.count_nonzero(np.abs(triangle.diagonal()) > 1e-4)])
 
 
 def _gives_curves(estimator: Any, row: np.ndarray) -> bool:

@@ -16,6 +16,8 @@ def register_models() -> dict[str, str]:
         "random-forest": f"{__name__}.trees:RandomForest",
         "lasso": f"{__name__}.regression:Lasso",
         "logistic": f"{__name__}.regression:Logistic",
+        "cox": f"{__name__}.survival:Cox",
+        "fine-gray": f"{__name__}.survival:FineGray",
         "ensemble": f"{__name__}.ensemble:Ensemble",
     }
 
