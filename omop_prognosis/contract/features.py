@@ -66,6 +66,13 @@ class FeatureSet(Options, ABC):
         """The counts of some `covariates` from `sparse_covariates`, with a row for each sample of `timelines`."""
         raise NotImplementedError
 
+    def sources(self, state: Mapping[str, Any]) -> Mapping[str, Sequence[str]]:
+        """For each column that the study asked for by name, the names of the codes that it is drawn from.
+
+        A model says so if it must leave such a column out. `state` is what `fit` returned.
+        """
+        return {}
+
     @property
     def window(self) -> Window:
         """What it needs beyond the study's look-back."""
