@@ -24,6 +24,7 @@ from omop_prognosis.tabular.imputation import Imputer
 from omop_prognosis.tabular.preprocessing import (
     Preprocessing,
     covariates_of,
+    notes_on_named,
     people_with,
     shareable_columns,
     with_counts,
@@ -120,7 +121,9 @@ class TabularModel(Model):
         people, labels = task.timelines.samples["person_id"].to_numpy()[rows], task.labels.take(rows)
         once = np.append(people[1:] != people[:-1], True)  # each person's last sample
         frame = frame.iloc[rows]
-        frame = frame[shareable_columns(frame[once])]
+        kept = shareable_columns(frame[once])
+        notes = notes_on_named(frame, task.study.features.sources(state), kept)
+        frame = frame[kept]
         table = frame.to_numpy()
         edges = list(map(bin_edges, table[once].T)) if self.reads_bins else None
         whole = Preprocessing(Imputer.fit(self.imputation, table, once), edges)
@@ -128,7 +131,7 @@ class TabularModel(Model):
         screened = screening.chosen(labels, task.horizons[-1], np.ones(len(rows), bool))
         final = with_counts(whole.transform(table), screening.counts[:, screened])
         out_of_fold = np.full((len(task.timelines), len(task.horizons)), np.nan)
-        grids, notes = [], []
+        grids = []
         for horizons in [task.horizons] if self.pooled else [[horizon] for horizon in task.horizons]:
             last = horizons[-1]
             if labels.people_by_outcome(last, people)[0] < _FEWEST_CASES:
@@ -240,8 +243,9 @@ class FittedTabular(Fitted):
         grids = [HorizonGrid(**grid) for grid in state["problems"]]
         self.fits = [(grid, model.load_estimator(folders, _stem(grid))) for grid in grids]
         if not self.features.window.ancestors:  # or any code could count in any column
-            covariates = map(Covariate.from_name, (*self.columns, *self.screened))
-            self.inputs = frozenset(code.name for code, _label in covariates if code)
+            sources = self.features.sources(state["feature_state"])
+            names = (name for column in (*self.columns, *self.screened) for name in sources.get(column, [column]))
+            self.inputs = frozenset(code.name for code, _label in map(Covariate.from_name, names) if code)
         self._common = [label for code, label in map(Covariate.from_name, state["common"]) if not code]
         self._names = [*self.preprocessing.imputer.names(self.columns), *self.screened]
         if self.fits:

@@ -1,5 +1,6 @@
 """From timelines to the numbers that an estimator reads."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from scipy.linalg import qr
 
 from omop_prognosis.contract.models import Task
 from omop_prognosis.disclosure.quantiles import Histogram
+from omop_prognosis.errors import UserError
 from omop_prognosis.tabular.binning import binned
 from omop_prognosis.tabular.imputation import Imputer
 
@@ -37,6 +39,19 @@ def shareable_columns(people: pd.DataFrame) -> pd.Index:
     """The columns, of a table with a row for each person, that do not describe a mere handful."""
     histograms = map(Histogram.from_values, people.to_numpy().T)
     return people.columns[[histogram.describes_enough(len(people)) for histogram in histograms]]
+
+
+def notes_on_named(table: pd.DataFrame, named: Collection[str], kept: Collection[str]) -> list[str]:
+    """A sentence on the columns that the study `named`, and that are not `kept`. One with no value is a mistake."""
+    if empty := [column for column in named if table[column].isna().all()]:
+        raise UserError(
+            f"No training patient has a value for the predictor '{empty[0]}'. If it is a concept set and no lab, write "
+            '{ concept_set = "NAME" }. Otherwise map its codes and units in the site file, or leave it out.'
+        )
+    lost = "; ".join(column for column in named if column not in kept)
+    if lost and not len(kept):
+        raise UserError(f"Too few training patients differ from the rest in any predictor ({lost}). Name others.")
+    return [f"These predictors were left out, since too few patients differ from the rest: {lost}."] if lost else []
 
 
 def independent_columns(table: np.ndarray) -> np.ndarray:

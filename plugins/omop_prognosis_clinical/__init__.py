@@ -1,4 +1,4 @@
-"""Clinical knowledge that studies share: the common labs, concept sets, eGFR, and kidney failure on record."""
+"""Clinical knowledge that studies share: labs, concept sets, eGFR, kidney failure, and named predictors."""
 
 import tomllib
 from functools import cache
@@ -21,6 +21,11 @@ def register_labs() -> dict[str, Any]:
 @hookimpl
 def register_concept_sets() -> dict[str, Any]:
     return _listed("concept_sets")
+
+
+@hookimpl
+def register_feature_sets() -> dict[str, str]:
+    return {"named": f"{__name__}.predictors:NamedPredictors"}
 
 
 @hookimpl

@@ -1,7 +1,7 @@
 """eGFR from creatinine, for queries and for arrays alike."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import ibis
 from ibis import _
@@ -9,6 +9,8 @@ from ibis import _
 from omop_prognosis import FEMALE, MALE, YEAR, Cdm
 from omop_prognosis_clinical import register_labs
 
+EgfrSource = Literal["reported", "recomputed", "either"]
+EGFR_LABS = {"reported": ("egfr",), "recomputed": ("creatinine",), "either": ("egfr", "creatinine")}
 _PLAUSIBLE = register_labs()["egfr"]["plausible"]
 
 

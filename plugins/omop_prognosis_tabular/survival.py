@@ -145,7 +145,9 @@ class _ProportionalHazards(LinearModel):
             if is_final:
                 information, residuals = likelihood.information(design.scores, found)
                 is_robust = likelihood.is_weighted or len(np.unique(data.people)) < len(data.people)
-                errors = standard_errors(information + np.diag(precision), residuals if is_robust else None, data.people)
+                errors = standard_errors(
+                    information + np.diag(precision), residuals if is_robust else None, data.people
+                )
                 errors = design.in_place(errors)
         coefficients = design.in_place(found)
         fit = {"lasso": strength, "coefficients": coefficients.tolist()}
@@ -163,14 +165,18 @@ class _ProportionalHazards(LinearModel):
         notes = []
         if fit["event"]["lasso"]:
             kept = len(fit["event"]["terms"])
-            notes.append(f"A lasso kept {kept} of {len(names)} terms. Their coefficients are shrunk, and have no limits.")
+            notes.append(
+                f"A lasso kept {kept} of {len(names)} terms. Their coefficients are shrunk, and have no limits."
+            )
         elif "competing" in fit and fit["competing"]["lasso"]:
             notes.append("Competing events were few, so their coefficients are shrunk, and have no limits.")
         sentences = {
             "aliased": "These terms follow from the others, and were left out",
-            "cut_off": f"In these terms, a value over {WIDEST_SCORE} standard deviations from the mean counts as that far",
+            "cut_off": f"These terms were cut off at {WIDEST_SCORE} standard deviations from their means",
         }
-        notes += [f"{text}: {'; '.join(names[at] for at in fit[key])}." for key, text in sentences.items() if fit.get(key)]
+        notes += [
+            f"{text}: {'; '.join(names[at] for at in fit[key])}." for key, text in sentences.items() if fit.get(key)
+        ]
         return notes + [note for terms, own in _by_cause(fit, names) for note in withheld_limits(terms, own)]
 
 
