@@ -6,10 +6,8 @@ from functools import partial
 from typing import ClassVar, Literal
 
 import numpy as np
-import pandas as pd
 
 from omop_prognosis import (
-    DAY,
     FEMALE,
     MALE,
     Code,
@@ -22,8 +20,8 @@ from omop_prognosis import (
     Timeline,
     Timelines,
 )
-from omop_prognosis_ckd.runs import EGFR_LABS, EgfrSource
-from omop_prognosis_clinical.egfr import recomputed_egfr
+from omop_prognosis_clinical.egfr import EGFR_LABS, EgfrSource
+from omop_prognosis_clinical.results import egfr_results, lab_results, over_days
 
 # Tangri et al., JAMA 2011;305:1553 and 2016;315:164. Each term's centre, and its coefficient with 4 and 8 variables.
 _TERMS = {
@@ -45,32 +43,12 @@ _SURVIVAL = {  # at 2 and 5 years
 _EXTRA_LABS = ("albumin", "phosphate", "bicarbonate", "calcium")
 
 
-def _results(timeline: Timeline, name: str, bounds: bool = False) -> pd.DataFrame:
-    events = timeline.lab(name)
-    rows = pd.DataFrame(
-        {"sample": events.sample, "time": events.time, "value": events.value.astype(float), "fallback": 0}
-    )
-    return rows if bounds else rows[events.bound == 0]
-
-
-def _latest(timeline: Timeline, rows: pd.DataFrame) -> np.ndarray:
-    """The median of each sample's last day, as in `runs.daily_medians`.
-
-    That one asks which side of a threshold a day is on, so it keeps just the bounds that settle it. Here there is no
-    threshold, so a model keeps every bound, at its number, or none.
-    """
-    rank = rows["time"] // DAY * 2 - rows["fallback"]
-    last = rows[rank == rank.groupby(rows["sample"]).transform("max")]
-    return last.groupby("sample")["value"].median().reindex(range(len(timeline))).to_numpy()
+def _last(timeline: Timeline, lab: str) -> np.ndarray:
+    return over_days(timeline, lab_results(timeline, lab))
 
 
 def _last_egfr(timeline: Timeline, source: EgfrSource | None, bounds: bool) -> np.ndarray:
-    rows = _results(timeline, "creatinine", bounds)
-    gender = timeline.samples["gender"].to_numpy()[rows["sample"]]
-    age = timeline.age(rows["sample"].to_numpy(), rows["time"].to_numpy())
-    value, usable = recomputed_egfr(rows["value"], age, gender, np.where)
-    by_lab = {"egfr": _results(timeline, "egfr", bounds), "creatinine": rows.assign(value=value, fallback=1)[usable]}
-    return _latest(timeline, pd.concat([by_lab[lab] for lab in EGFR_LABS[source or "either"]], ignore_index=True))
+    return over_days(timeline, egfr_results(timeline, source or "either", bounds))
 
 
 class _Equation(Model):
@@ -136,13 +114,13 @@ class Kfre(_Equation):
 
     def score(self, horizons: Sequence[float], timeline: Timeline) -> np.ndarray:
         gender, age = timeline.samples["gender"].to_numpy(), timeline.age()
-        uacr = _latest(timeline, _results(timeline, "uacr"))
+        uacr = _last(timeline, "uacr")
         terms = {
             "age": np.where(age >= 18, age / 10, np.nan),
             "male": np.select([gender == MALE, gender == FEMALE], [1, 0], np.nan),
             "egfr": _last_egfr(timeline, self.egfr, bounds=False) / 5,
             "uacr": np.log(np.where(uacr > 0, uacr, np.nan)),
-        } | {name: _latest(timeline, _results(timeline, name)) for name in _EXTRA_LABS if name in self.labs}
+        } | {name: _last(timeline, name) for name in _EXTRA_LABS if name in self.labs}
         linear = sum(_TERMS[name][self.variables // 4] * (term - _TERMS[name][0]) for name, term in terms.items())
         survival = np.array([_SURVIVAL[self.variables, self.region][horizon >= 1825] for horizon in horizons])
         return -np.expm1(np.exp(linear)[:, None] * np.log(survival))

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import ibis
 from ibis import _
 from pydantic import Field
 
 from omop_prognosis import DAY, Cdm, Options, day_end, day_start
+from omop_prognosis_clinical.egfr import EGFR_LABS, EgfrSource
 
-EgfrSource = Literal["reported", "recomputed", "either"]
-EGFR_LABS = {"reported": ("egfr",), "recomputed": ("creatinine",), "either": ("egfr", "creatinine")}
 _JUST_BELOW = 1e-6
 
 
