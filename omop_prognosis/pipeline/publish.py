@@ -17,6 +17,7 @@ from omop_prognosis.metric_names import COLUMNS, UNSEEN
 from omop_prognosis.pipeline.baseline import baseline_values
 from omop_prognosis.pipeline.data_quality import data_quality, ignored_site_sets, shareable
 from omop_prognosis.pipeline.dataset import StudyData
+from omop_prognosis.pipeline.feature_table import write_feature_tables
 from omop_prognosis.pipeline.outputs import rounded_rows, write_patients, write_row_counts
 from omop_prognosis.pipeline.predictions import long_form
 from omop_prognosis.report.attribution import importance, readable
@@ -53,6 +54,7 @@ def publish(
         for bundle, one in zip(bundles, scores, strict=True)
     )
     write_patients(predictions, folder.patients / "predictions.parquet")
+    write_feature_tables(data, bundles, folder)
 
     log.info("Evaluating.")
     subgroups = subgroups_of(labels, cohort.selection.subgroups, cohort.cdm)
