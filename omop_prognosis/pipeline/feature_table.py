@@ -19,5 +19,6 @@ def write_feature_tables(data: StudyData, bundles: Sequence[Bundle], folder: Run
         timelines = data.timelines().within(lookback)
         keys = cohort.labels.loc[timelines.sample_ids, ["person_id", "cutoff_time", "split"]]
         table = pd.concat(fitted.tables(timelines)).set_axis(keys.index)
+        table = table.rename(columns={key: f"{key} (feature)" for key in keys})
         name = cohort.study.design.title("features", lookback)
-        write_patients(keys.join(table, rsuffix=" (feature)"), folder.file("patients", f"{name}.parquet"))
+        write_patients(keys.join(table), folder.file("patients", f"{name}.parquet"))

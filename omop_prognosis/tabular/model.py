@@ -254,8 +254,11 @@ class FittedTabular(Fitted):
     def _describe(self, grid: HorizonGrid, fit: Any) -> None:
         self.coefficients = self.model.coefficients_of(fit, self._names)
         self.notes = [*self.notes, *self.model.notes_on(fit, self._names)]
-        if self.screened:  # terms that were chosen by the outcome would have limits that are too narrow
+        if any(row["term"] in self.screened and not np.isnan(row["low"]) for row in self.coefficients):
             self.coefficients = [{**row, "low": np.nan, "high": np.nan} for row in self.coefficients]
+            self.notes.append(
+                "Screening chose some terms by the outcome. Limits would be too narrow, so none is given."
+            )
         if self.coefficients and len(self.fits) > 1:
             self.notes.append(f"Its coefficients are those of the fit for day {grid.horizons[-1]:g}.")
 

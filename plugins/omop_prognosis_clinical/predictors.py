@@ -1,5 +1,6 @@
 """A feature set of predictors that an author names beforehand, such as age, sex, eGFR and uACR."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -11,7 +12,6 @@ from omop_prognosis import DAY, FEMALE, MALE, Code, Domain, FeatureSet, Histogra
 from omop_prognosis_clinical.egfr import EGFR_LABS, EgfrSource
 from omop_prognosis_clinical.results import Statistic, egfr_results, lab_results, over_days
 
-_NAME = r"^[A-Za-z][\w-]*$"
 _KEYS = {  # that each kind of predictor takes
     "age": {"name", "log", "per"},
     "sex": {"name"},
@@ -23,9 +23,9 @@ _KEYS = {  # that each kind of predictor takes
 class Predictor(Options):
     """One predictor. A name alone stands for a table with only `name`."""
 
-    name: str | None = Field(None, pattern=_NAME)
+    name: str | None = None
     """A lab of the catalogue, or "age" or "sex" in its place."""
-    concept_set: str | None = Field(None, pattern=_NAME)
+    concept_set: str | None = None
     """In place of `name`: whether there is a record of this set. A diagnosis may be older than the look-back."""
     statistic: Statistic = "last"
     """Which of a lab's daily medians to take."""
@@ -40,6 +40,8 @@ class Predictor(Options):
     def _keys_suit_its_kind(self) -> Self:
         if (self.name is None) == (self.concept_set is None):
             raise ValueError("give a predictor either `name` or `concept_set`")
+        if not re.fullmatch(r"[A-Za-z][\w-]*", name := self.name or self.concept_set or ""):
+            raise ValueError(f"'{name}' is not a name; give a logarithm as {{ name = \"uacr\", log = true }}")
         kind = "a concept set" if self.concept_set else "a lab" if self.lab else str(self.name)
         if unread := set(self.model_dump(exclude_defaults=True)) - _KEYS[kind]:
             raise ValueError(f"`{min(unread)}` does not apply to {kind}")

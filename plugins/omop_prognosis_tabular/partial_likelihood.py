@@ -5,7 +5,7 @@ from scipy.optimize import minimize
 
 from omop_prognosis.arrays import group_sum_matrix
 
-_LARGEST = 10  # of a coefficient for one standard deviation, so that a likelihood with no maximum still gives a fit
+LARGEST = 10  # of a coefficient for one standard deviation, so that a likelihood with no maximum still gives a fit
 _ADDED_AT_ONCE = 30
 
 
@@ -91,7 +91,7 @@ class PartialLikelihood:
             return precision @ coefficients**2 / 2 - value, precision * coefficients - residuals @ table
 
         count, limits = table.shape[1], {"ftol": 1e-14, "gtol": 1e-6, "maxcor": 30, "maxiter": 500}
-        return minimize(loss, np.zeros(count), jac=True, bounds=[(-_LARGEST, _LARGEST)] * count, options=limits).x
+        return minimize(loss, np.zeros(count), jac=True, bounds=[(-LARGEST, LARGEST)] * count, options=limits).x
 
     def lasso(self, table: np.ndarray, penalty: float, start: np.ndarray) -> np.ndarray:
         """The coefficients of greatest likelihood, less `penalty` times the sum of their sizes.
@@ -119,5 +119,5 @@ class PartialLikelihood:
 
         limits = {"ftol": 1e-12, "gtol": 1e-3 * penalty, "maxiter": 500}
         parts = np.append(start, -start).clip(min=0)
-        parts = minimize(loss, parts, jac=True, bounds=[(0, _LARGEST)] * len(parts), options=limits).x
+        parts = minimize(loss, parts, jac=True, bounds=[(0, LARGEST)] * len(parts), options=limits).x
         return parts[:count] - parts[count:]

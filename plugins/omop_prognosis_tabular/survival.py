@@ -24,7 +24,7 @@ from omop_prognosis_tabular.linear import (
     unit_score,
     withheld_limits,
 )
-from omop_prognosis_tabular.partial_likelihood import PartialLikelihood
+from omop_prognosis_tabular.partial_likelihood import LARGEST, PartialLikelihood
 from omop_prognosis_tabular.search import Settings
 
 # A lasso's strength is about the z-score that a column needs to enter, so one serves causes of any frequency.
@@ -75,8 +75,9 @@ def _baseline(data: TrainingData, likelihood: PartialLikelihood, linear: np.ndar
         if all(is_enough(len(np.unique(who[side]))) for side in sides):
             knots.insert(at, day)
     hazard = likelihood.cumulative_hazard(linear, np.array(knots[1:]))
-    if not is_enough(people := count_people(data, event)):  # every small count gives the same rate
-        hazard *= min_cell_count() / 2 / people
+    if not is_enough(count_people(data, event)):  # one rate for every small count, whenever its events came
+        exposure = np.exp(linear) @ (data.labels.days / horizons[-1]).clip(1e-6, 1)
+        hazard = np.array([min_cell_count() / 2 / exposure])
     return {"days": [0, *knots[1:]], "cumulative_hazard": [0, *significant(hazard, 4).tolist()]}
 
 
@@ -148,7 +149,7 @@ class _ProportionalHazards(LinearModel):
                 errors = standard_errors(
                     information + np.diag(precision), residuals if is_robust else None, data.people
                 )
-                errors = design.in_place(errors)
+                errors = design.in_place(np.where(np.abs(found) < LARGEST, errors, np.nan))
         coefficients = design.in_place(found)
         fit = {"lasso": strength, "coefficients": coefficients.tolist()}
         fit |= _baseline(data, likelihood, design.scores @ found)
