@@ -17,6 +17,7 @@ from omop_prognosis.options import Options
 PERSON = ["person_id", "birth", "gender"]
 _ENTRY = [*PERSON, "index_time"]  # two hospitals may both count their ids from 1
 _FEWEST_BITS, _MOST_BITS = 64, 8192
+_MOST_BITS_OF_A_COHORT = 256  # enough to tell one site twice, and the fewer, the less each says of one person
 _PEOPLE_TO_A_BIT = 4
 _STANDARD_ERRORS = 4.5  # strangers pass this about 3 times in a million
 
@@ -28,9 +29,32 @@ def _sums(people: pd.DataFrame, bits: int) -> np.ndarray:
     return np.bincount((mixed % bits).astype(int), np.where(mixed >> 63, 1, -1), bits)
 
 
-def _sketch(people: pd.DataFrame) -> str:
-    bits = 2 ** int(np.log2(np.clip(len(people) / _PEOPLE_TO_A_BIT, _FEWEST_BITS, _MOST_BITS)))
+def _sketch(people: pd.DataFrame, most_bits: int = _MOST_BITS) -> str:
+    bits = 2 ** int(np.log2(np.clip(len(people) / _PEOPLE_TO_A_BIT, _FEWEST_BITS, most_bits)))
     return np.packbits(_sums(people, bits) + np.resize([0.5, -0.5], bits) > 0).tobytes().hex()
+
+
+def _signs(sketch: str) -> np.ndarray:
+    return np.unpackbits(np.frombuffer(bytes.fromhex(sketch), np.uint8)) * 2.0 - 1
+
+
+def cohort_sketch(samples: pd.DataFrame) -> str | None:
+    """Of the patients that a result is on, to compare with another's. With under four people to a bit there is none."""
+    people = samples.drop_duplicates("person_id")[_ENTRY]
+    return _sketch(people, _MOST_BITS_OF_A_COHORT) if len(people) >= _FEWEST_BITS * _PEOPLE_TO_A_BIT else None
+
+
+def sketches_agree(first: str, second: str) -> bool:
+    """Whether two sketches are largely of the same people. Each bit of the shorter covers several of the longer."""
+    shorter, longer = sorted(map(_signs, (first, second)), key=len)
+    sums = longer.reshape(-1, len(shorter)).sum(axis=0)
+    # Ties go up in even bits and down in odd ones at every site, which must not pass for agreement.
+    sums = (sums.reshape(-1, 2) - sums.reshape(-1, 2).mean(axis=0)).ravel()
+    return _agree(sums, shorter)
+
+
+def _agree(sums: np.ndarray, signs: np.ndarray) -> bool:
+    return bool(sums @ signs > _STANDARD_ERRORS * np.sqrt(sums @ sums))
 
 
 def _year(times: pd.Series) -> np.ndarray:
@@ -60,9 +84,8 @@ class Development(Options):
         return cls(stage=stage, sketch=sketch, seed=design.seed, split=design.split, last_year=last_year, sites=sites)
 
     def _resembles(self, people: pd.DataFrame) -> bool:
-        signs = np.unpackbits(np.frombuffer(bytes.fromhex(self.sketch), np.uint8)) * 2.0 - 1
-        sums = _sums(people, len(signs))
-        return bool(sums @ signs > _STANDARD_ERRORS * np.sqrt(sums @ sums))
+        signs = _signs(self.sketch)
+        return _agree(_sums(people, len(signs)), signs)
 
     def seen(self, design: Design, labels: pd.DataFrame, everyone: pd.DataFrame) -> np.ndarray:
         """The ids of a cohort that may have been among these patients. In another database there are none.
