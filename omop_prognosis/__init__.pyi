@@ -23,6 +23,8 @@ from .commands.demo import demo as demo
 from .commands.embed import embed as embed
 from .commands.explain import PatientExplanation as PatientExplanation
 from .commands.explain import explain as explain
+from .commands.pool import Pooled as Pooled
+from .commands.pool import pool as pool
 from .commands.predict import Predictions as Predictions
 from .commands.predict import predict as predict
 from .commands.push import push as push

@@ -35,6 +35,10 @@ def _study(name: str | None, overrides: list[str] | None) -> Any:
     return None if name is None else api.load_study(name, overrides or ())
 
 
+def _listed(names: str | None) -> list[str]:
+    return [name.strip() for name in (names or "").split(",") if name.strip()]
+
+
 @app.callback(invoke_without_command=True)
 def _root(show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
     """From an OMOP database to a validated, shareable prognosis model. For research use; not a medical device."""
@@ -128,7 +132,7 @@ def run(
 ) -> None:
     """Train and evaluate a study's models, and write the report. The same command resumes a broken run."""
     loaded = _study(study, overrides)
-    api.run(loaded, cdm, out, site, [name.strip() for name in (models or "").split(",") if name.strip()])
+    api.run(loaded, cdm, out, site, _listed(models))
     print(f"Report: {out / 'report.html'}")
 
 
@@ -158,6 +162,17 @@ def validate(
 ) -> None:
     """Run a model's own study on another CDM, with nothing refitted."""
     api.validate(model, cdm, out, site, recalibrate)
+    print(f"Report: {out / 'report.html'}")
+
+
+@app.command()
+def pool(
+    runs: Annotated[list[Path], typer.Argument(help="Each site's folder from `validate` or `run`, less patients/.")],
+    out: Out,
+    models: Annotated[str | None, typer.Option(metavar="A,B", help="The models to pool, if not all.")] = None,
+) -> None:
+    """Make a random-effects meta-analysis of several sites' results."""
+    api.pool(runs, out, _listed(models))
     print(f"Report: {out / 'report.html'}")
 
 

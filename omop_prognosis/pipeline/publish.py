@@ -26,6 +26,7 @@ from omop_prognosis.report.findings import Choice, Findings
 from omop_prognosis.report.page import Reports
 from omop_prognosis.report.people import subgroups_of
 from omop_prognosis.sharing.bundle import Bundle
+from omop_prognosis.sharing.provenance import write_provenance
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ def publish(
     for name in COLUMNS:
         write_csv(getattr(exact, name), folder.patients / f"{name}.csv", digits=15)
         write_csv(getattr(public, name)[COLUMNS[name]], folder.path / f"{name}.csv")
+    write_provenance(bundles, labels, folder.path)
 
     log.info("Explaining, and writing the report.")
     unseen = labels.index[labels["split"].isin(UNSEEN)]
