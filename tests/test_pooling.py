@@ -141,6 +141,14 @@ def test_models_fitted_or_recalibrated_at_each_site_are_refused(sent, tmp_path):
     assert "Each site recalibrated the models" in report_of(op.pool(alike, tmp_path / "out"))
 
 
+def test_a_refusal_names_the_models_that_could_still_be_pooled(sent, tmp_path):
+    path = shutil.copytree(sent / "south", tmp_path / "south") / "provenance.json"
+    cox, other = json.loads(path.read_text())["models"]
+    edit_json(path, models=[cox | {"calibration": "another"}, other])
+    with pytest.raises(op.UserError, match=r"different models named cox.*add --models last-egfr"):
+        op.pool([sent / "north", path.parent], tmp_path / "out")
+
+
 def test_one_site_twice_is_refused_even_with_other_results(sent, tmp_path):
     copy = shutil.copytree(sent / "south", tmp_path / "copy")
     with pytest.raises(op.UserError, match="given twice"):

@@ -145,6 +145,6 @@ def write_pooled_report(findings: PooledFindings, folder: RunFolder) -> None:
         table = [_cells(row, len(findings.sites)) for _, row in rows.iterrows()]
         title = f"{findings.title(*key[:2])} at {format_days(key[2])}"
         sections.append({"title": title, "table": table, "picture": picture, "number": number})
-    content = {"findings": findings, "study": findings.sites[0].study, "sections": sections}
-    page = render("pooled.html", release=version("omop-prognosis"), **content)
+    shown = {"findings": findings, "study": findings.sites[0].study, "sections": sections}
+    page = render("pooled.html", release=version("omop-prognosis"), **shown)
     folder.file("report.html").write_text(page, encoding="utf-8")
