@@ -21,8 +21,10 @@ nav:
       - Define a cohort from events: events.md
       - Use OHDSI cohorts: ohdsi-cohorts.md
       - Choose a model: models.md
+      - Regression and named predictors: regression.md
       - Read the results: evaluation.md
       - Validate a model: validating.md
+      - Pool several sites: pooling.md
       - Predict: predicting.md
       - Explain a prediction: explaining.md
       - Share a model: sharing.md

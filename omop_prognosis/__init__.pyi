@@ -27,8 +27,8 @@ from .commands.pool import Pooled as Pooled
 from .commands.pool import pool as pool
 from .commands.predict import Predictions as Predictions
 from .commands.predict import predict as predict
+from .commands.pretrain import pretrain as pretrain
 from .commands.push import push as push
-from .commands.run import pretrain as pretrain
 from .commands.run import run as run
 from .commands.simulate import simulate as simulate
 from .commands.tokenize import Tokenized as Tokenized

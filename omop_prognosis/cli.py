@@ -109,15 +109,15 @@ def tokenize(
 
 @app.command()
 def pretrain(
-    study: Study,
     cdm: Cdm,
     out: Out,
+    study: OptionalStudy = None,
     site: Site = None,
     overrides: Overrides = None,
     model: Annotated[str | None, typer.Option(help="The study's first sequence model, unless named.")] = None,
 ) -> None:
-    """Pre-train an encoder on training patients, to push or fine-tune."""
-    loaded = _study(study, overrides)
+    """Pre-train an encoder on a study's training patients or the whole hospital, to push or fine-tune."""
+    loaded = _study(study or api.Registry().default("study"), overrides)
     print(f"Encoder: {api.pretrain(loaded, cdm, out, site, model)}")
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from omop_prognosis.contract.features import FeatureSet
 
 LOCAL_ENCODER = "(a local folder)"
+_NO_OUTCOME = "none"
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,6 +56,11 @@ class Study:
     def outcome(self) -> Outcome:
         """The outcome, with its options."""
         return self.registry.build("outcome", self.design.outcome)
+
+    @property
+    def has_outcome(self) -> bool:
+        """False for a study that can only pre-train."""
+        return self.design.outcome.get("use") != _NO_OUTCOME
 
     @property
     def features(self) -> "FeatureSet":

@@ -22,7 +22,9 @@ QUICK = {
     "resamples": 50,
     "features.max_codes": 20,
     "features.max_labs": 12,
-    "options.proq-bert": TINY_BERT | {"epochs": 3, "learning_rate": 0.01, "landmarks": 2000},
+    "options.proq-bert": TINY_BERT
+    | {"epochs": 3, "learning_rate": 0.01, "landmarks": 2000}
+    | {"pretraining_samples": 2000},
     "options.proq-bert-paper": TINY_BERT | {"tokenizer": {"max_length": 48}},
     "options.cehr-bert": TINY_BERT | {"tokenizer": {"max_length": 32}, "epochs": 3, "learning_rate": 0.01},
 }

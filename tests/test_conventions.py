@@ -275,7 +275,7 @@ def test_a_stored_study_keeps_the_rules_that_it_was_made_with(tmp_path):
     found = labels_by_case(stored, {name: KIDNEY[name] for name in names}, tmp_path)
     assert list(found.values()) == [FOLLOWED, FOLLOWED, FOLLOWED, (60, "event")]
     again = op.load_study(tmp_path / "out/study.toml")
-    assert (again.design.format, again.cohort, again.outcome) == (3, stored.cohort, stored.outcome)
+    assert (again.design.format, again.cohort, again.outcome) == (4, stored.cohort, stored.outcome)
 
 
 def test_the_outside_case_of_dialysis_as_a_visit(tmp_path):

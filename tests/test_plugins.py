@@ -44,7 +44,7 @@ def test_light_commands_load_nothing_heavy(hospital, tmp_path):
         (["options.xgbost.search=quick"], "No model is named 'xgbost'. Choose from: .*xgboost"),
         (["split.use=time"], "`date` and use"),
         (["horizons"], "--set takes key=value"),
-        (["format=4"], "Install a newer release"),
+        (["format=5"], "Install a newer release"),
     ],
 )
 def test_a_mistake_in_a_study_names_the_right_keys(overrides, message):

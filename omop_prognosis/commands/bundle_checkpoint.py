@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from omop_prognosis.commands.run import publish_encoder, publish_results
+from omop_prognosis.commands.pretrain import publish_encoder
+from omop_prognosis.commands.run import publish_results
 from omop_prognosis.commands.tokenize import Tokenized
 from omop_prognosis.contract.models import Folders
 from omop_prognosis.contract.registry import Registry

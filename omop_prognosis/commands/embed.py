@@ -13,6 +13,7 @@ from omop_prognosis.pipeline.scoring import (
     cdm_for_scoring,
     eligible,
     end_of,
+    everyone_living,
     read_timelines,
     require_replaceable,
     require_suffix,
@@ -36,7 +37,8 @@ def embed(
 ) -> pd.DataFrame:
     """Give a vector for each sample of a model's cohort, from the records up to its cutoff. It needs no outcomes.
 
-    A fine-tuned model's vector is what its output layer reads. An encoder's is the mean of its last hidden state.
+    A fine-tuned model's vector is what its output layer reads. An encoder's is its pooled output if its pre-training
+    taught that, and else the mean of its last hidden state. One of the whole hospital embeds everyone's last record.
 
     Args:
         model: The folder, hub id or `Bundle` of a sequence model or of an encoder.
@@ -60,9 +62,11 @@ def embed(
     bundle = load_model(model, registry)
     embedder, vectors = Embedder(bundle), list[np.ndarray]()
     with cdm_for_scoring(bundle.study, cdm, site, path, now) as (view, scratch):
-        samples, others = eligible(bundle.study, view, now)
+        samples, others = eligible(bundle.study, view, now) if bundle.study.has_outcome else everyone_living(view, now)
         if len(samples):
             timelines, samples = read_timelines(view, samples, scratch, now)
+            if not bundle.study.has_outcome:
+                samples = (timelines := timelines.at_last_record()).samples
             require_needs_met(bundle, timelines, frozenset(embedder.tokenizer.code_ids))
             if bundle.manifest.kind == "model":  # an encoder keeps no summary of its inputs to compare with
                 coverage_of([bundle], timelines)

@@ -1,27 +1,21 @@
-"""`run` and `pretrain`: from a CDM to bundles."""
+"""`run`: from a CDM to bundles."""
 
 import logging
-import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
-import pandas as pd
-
-from omop_prognosis.contract.models import Folders
 from omop_prognosis.errors import UserError
 from omop_prognosis.folder import RunFolder
 from omop_prognosis.pipeline.cohort import LabelledCohort, label_cohort, with_coding
 from omop_prognosis.pipeline.dataset import StudyData, read_study_data
 from omop_prognosis.pipeline.feasibility import leave_out_unfollowed_horizons, require_enough
-from omop_prognosis.pipeline.fitting import Result, choose_best, fit_all, keep_bundle, make_task, requirements
-from omop_prognosis.pipeline.outputs import write_cohort, write_patients, write_row_counts, write_study
+from omop_prognosis.pipeline.fitting import Result, choose_best, fit_all, keep_bundle, requirements
+from omop_prognosis.pipeline.outputs import write_cohort, write_study
 from omop_prognosis.pipeline.publish import publish
-from omop_prognosis.pipeline.seen_patients import PRETRAINING_PEOPLE, set_aside_pretraining_patients
+from omop_prognosis.pipeline.seen_patients import set_aside_pretraining_patients
+from omop_prognosis.pipeline.trial import require_valid_options
 from omop_prognosis.pipeline.workspace import PathLike, workspace
-from omop_prognosis.report.card import write_card
 from omop_prognosis.sharing.bundle import Bundle
-from omop_prognosis.sharing.overlap import PERSON, Development
 from omop_prognosis.sharing.run import Run
 from omop_prognosis.sources.site import Site, SiteFile, load_site
 from omop_prognosis.study import Study, StudyLike, load_study
@@ -51,6 +45,7 @@ def run(
         ['lasso']
     """
     study = load_study(study, {"models": list(models)} if models else {})
+    require_valid_options(study)
     names = list(requirements(study))
     with ranks.leading() as leads:
         if leads:
@@ -94,66 +89,3 @@ def publish_results(data: StudyData, folder: RunFolder, names: Sequence[str], re
     folder.facts = vars(choice)
     publish(data, folder, bundles, [result.scores for result in results], choice)
     write_study(cohort, folder, names)
-
-
-def pretrain(study: StudyLike, cdm: PathLike, out: PathLike, site: SiteFile = None, model: str | None = None) -> Path:
-    """Pre-train an encoder on a study's training patients, to push or to fine-tune.
-
-    Args:
-        study: A built-in study's name, a TOML file, a dict of its keys, or a `Study`.
-        cdm: A folder of CSV or Parquet files, a DuckDB or SQLite file, or a database URL.
-        out: The folder to write, which becomes the encoder's bundle.
-        site: The hospital's site file.
-        model: The model whose encoder it is. By default it is the study's first that pre-trains.
-
-    Returns:
-        The folder, for a model's `encoder` option.
-
-    Examples:
-        >>> pretrain(study, hospital, "encoder", model="proq-bert").name
-        'encoder'
-    """
-    study = load_study(study)
-    name = next((name for name in ([model] if model else study.design.models) if study.model(name).pretrains), None)
-    if name is None:
-        raise UserError(
-            f"There is nothing to pre-train in {model or ', '.join(study.design.models)}. Name a sequence model "
-            "with --model."
-        )
-    with ranks.leading() as leads:
-        if leads:
-            with workspace("pretrain", study.catalogue, cdm, out, site) as (view, folder):
-                _pretrain(read_study_data(label_cohort(study, view), folder.scratch, pretraining=True), folder, name)
-    return Path(out)
-
-
-def _pretrain(data: StudyData, folder: RunFolder, name: str) -> None:
-    cohort, study, fold = data.cohort, data.cohort.study, data.cohort.folds()[-1]
-    if len(fold.validation) in (0, len(fold.development)):
-        raise UserError(f"{len(fold.development)} development samples are too few to train and to validate on.")
-    if not folder.claim(data.fingerprint(study.to_toml([name]), name)):
-        return
-    task = make_task(data, fold, max(study.design.lookbacks), folder.work, {})
-    made, people = Folders(folder.work / "public", folder.work / "private", study.registry), task.pretraining.samples
-    study.model(name).pretrain(replace(task, logs=folder.logs / name), made.public)
-    publish_encoder(cohort, folder, name, made, people)
-
-
-def publish_encoder(
-    cohort: LabelledCohort,
-    folder: RunFolder,
-    name: str,
-    made: Folders,
-    people: pd.DataFrame,
-    earlier: Sequence[Development] = (),
-) -> None:
-    """Make `folder` the bundle of the encoder in `made`, which learnt from `people` after any `earlier` fits."""
-    development = [*earlier, Development.from_samples("pre-training", cohort.study.design, people)]
-    bundle = Bundle.create(made, cohort.stored_study(), name, kind="encoder", development=development)
-    bundle.save()
-    write_card(bundle, cohort.attrition())
-    write_cohort(cohort, folder, [name])
-    shutil.copytree(made.public, folder.path, dirs_exist_ok=True)  # the bundle's study.toml must stand
-    if not earlier:  # the list is trusted before the sketches, so it must be of everyone
-        write_patients(people[PERSON], folder.path / PRETRAINING_PEOPLE)
-    write_row_counts(cohort.cdm, folder)

@@ -10,7 +10,7 @@ from omop_prognosis.contract.concept_sets import ConceptSet
 from omop_prognosis.contract.labs import Lab, LabName
 from omop_prognosis.options import Options
 
-STUDY_FORMAT = 3
+STUDY_FORMAT = 4
 COMMON_THRESHOLDS = (0.01, 0.03, 0.05, 0.1, 0.2, 0.4)
 _MOST_THRESHOLDS = 20
 Days = Annotated[float, Field(gt=0, le=73050)]

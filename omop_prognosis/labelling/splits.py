@@ -73,7 +73,7 @@ def assign(design: Design, selection: Selection) -> pd.DataFrame:
         early = kept.groupby("person_id")["cutoff_time"].transform("min") <= last
         selection.leave_out(Exclusion.NO_FOLLOW_UP_BEFORE_SPLIT, early & (kept["cutoff_time"] >= last))
     labels = selection.kept.drop(columns="left_out")
-    is_test = _drawn_for_testing(design, labels, None)
+    is_test = drawn_for_testing(design, labels, None)
     if split.use == "time":
         is_test = (labels["cutoff_time"] > last).to_numpy()
         if is_test.all() or not is_test.any():
@@ -101,7 +101,8 @@ def _validation(design: Design, people: pd.DataFrame) -> np.ndarray:
     return hash_uniform(people["person_id"].to_numpy(), design.seed, draw=1) < share
 
 
-def _drawn_for_testing(design: Design, people: pd.DataFrame, fold: int | None) -> np.ndarray:
+def drawn_for_testing(design: Design, people: pd.DataFrame, fold: int | None) -> np.ndarray:
+    """Who is held out by lot: in this `fold` of cross-validation, or as the random test set."""
     split, draw = design.split, hash_uniform(people["person_id"].to_numpy(), design.seed)
     if split.folds:
         return (draw * split.folds).astype(int) == fold
@@ -110,12 +111,12 @@ def _drawn_for_testing(design: Design, people: pd.DataFrame, fold: int | None) -
 
 def drawn_for_training(design: Design, people: pd.DataFrame, fold: int | None) -> np.ndarray:
     """It holds outside the cohort too, so a test patient who left the cohort could not enter pre-training."""
-    return ~_drawn_for_testing(design, people, fold) & ~_validation(design, people)
+    return ~drawn_for_testing(design, people, fold) & ~_validation(design, people)
 
 
 def drawn_for_development(design: Design, labels: pd.DataFrame, sites: list[int] | None) -> np.ndarray:
     """Whom the study's saved models would learn from, were these the samples that it was run on."""
-    drawn = ~_drawn_for_testing(design, labels, None) & (labels["cutoff_time"] <= last_training_time(design)).to_numpy()
+    drawn = ~drawn_for_testing(design, labels, None) & (labels["cutoff_time"] <= last_training_time(design)).to_numpy()
     return drawn & (sites is None or at_sites(labels, sites))
 
 
@@ -128,7 +129,7 @@ def folds(design: Design, labels: pd.DataFrame) -> Iterator[Fold]:
     """The folds of cross-validation, if any, and last the fold whose models are kept."""
     count, final = design.split.folds or 0, final_fold(design, labels)
     for number in range(count):
-        tested = labels.index[_drawn_for_testing(design, labels, number)].difference(final.scored)
+        tested = labels.index[drawn_for_testing(design, labels, number)].difference(final.scored)
         rest = final.development.difference(tested), final.validation.difference(tested)
         yield Fold(f"fold {number + 1} of {count}", number, *rest, tested)
     yield final

@@ -9,9 +9,10 @@ import pandas as pd
 from omop_prognosis.catalogue import EventCoding
 from omop_prognosis.cdm.view import CdmView
 from omop_prognosis.contract.labels import Labels
+from omop_prognosis.errors import UserError
 from omop_prognosis.labelling import splits
 from omop_prognosis.labelling.attrition import AttritionStep, attrition_table
-from omop_prognosis.labelling.labels import Selection, label
+from omop_prognosis.labelling.labels import Selection, label, select
 from omop_prognosis.sources.site import Site
 from omop_prognosis.study import Study
 
@@ -72,6 +73,8 @@ def with_coding(study: Study, coding: EventCoding, site: Site) -> Study:
 
 def label_cohort(study: Study, cdm: CdmView, external: bool = False) -> LabelledCohort:
     """Run the study's cohort and outcome, and split the samples, or call them all `external`."""
+    if not study.has_outcome:
+        raise UserError(f"The study {study.design.name} has no outcome, so it can only `pretrain`. Name another.")
     selection = label(study.cohort, study.outcome, cdm, study.design.spacing)
     labels = selection.kept.assign(split="external") if external else splits.assign(study.design, selection)
     counts = labels["status"].value_counts()
@@ -80,3 +83,15 @@ def label_cohort(study: Study, cdm: CdmView, external: bool = False) -> Labelled
         f"{counts.get('event', 0):,} end in the event and {counts.get('competing', 0):,} in a competing one."
     )
     return LabelledCohort(study, cdm, selection, labels)
+
+
+def split_without_labels(study: Study, cdm: CdmView) -> LabelledCohort:
+    """For a study with no outcome. Nobody is followed, so everyone is censored at once, and is of their own site."""
+    if study.design.split.use == "time":
+        raise UserError('A split by time needs a study with an outcome. Name one, or use the split "random" or "site".')
+    selection = select(study.cohort, cdm, with_population=True)
+    selection.require_someone()
+    sites = selection.table["care_site_id"].astype("Int64").replace(0, pd.NA)
+    selection.table = selection.table.assign(days=0.0, status="censored", cause=None, care_site_id=sites)
+    log.info(f"Population: {selection.kept['person_id'].nunique():,} people.")
+    return LabelledCohort(study, cdm, selection, splits.assign(study.design, selection))

@@ -53,7 +53,8 @@ def write_cohort(
     """Write the study, the flow chart and the labels."""
     write_study(cohort, folder, models)
     write_csv(cohort.attrition(analysed).astype({"step": str}), folder.path / "attrition.csv")
-    write_patients(cohort.labels[LABEL_COLUMNS], folder.patients / "labels.parquet")
+    if cohort.study.has_outcome:
+        write_patients(cohort.labels[LABEL_COLUMNS], folder.patients / "labels.parquet")
 
 
 def announce_rows(cdm: CdmView) -> pd.DataFrame:

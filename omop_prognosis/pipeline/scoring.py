@@ -12,12 +12,13 @@ import pandas as pd
 import pyarrow.parquet
 
 from omop_prognosis.cdm.view import CdmView, open_cdm
-from omop_prognosis.clock import DAY, day_end, start_of
+from omop_prognosis.clock import DAY, NEVER, day_end, start_of
 from omop_prognosis.contract.timelines import Timelines
 from omop_prognosis.errors import MissingTable, UserError
 from omop_prognosis.evaluation.conditional import EventTiming
 from omop_prognosis.labelling.attrition import Cause
 from omop_prognosis.labelling.labels import first_endings, select
+from omop_prognosis.pipeline.dataset import everyone
 from omop_prognosis.pipeline.workspace import PathLike
 from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.sources.site import SiteFile
@@ -114,6 +115,13 @@ def eligible(
         .fillna(f"does not meet the rule of entry: {selection.entry}")
     )
     return selection.kept, listed.assign(reason=reason)[~listed["person_id"].isin(selection.kept["person_id"])]
+
+
+def everyone_living(cdm: CdmView, now: int | None) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """As `eligible`, for no cohort: each person's whole record, or with `now` those of the people who are alive."""
+    people = everyone(cdm, NEVER - 1 if now is None else now)
+    absent = ((people["birth"] > people["cutoff_time"]) | people["death"].notna()) & (now is not None)
+    return people[~absent], people[absent].assign(reason="not alive on that day")
 
 
 def read_timelines(

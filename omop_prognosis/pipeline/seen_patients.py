@@ -8,6 +8,7 @@ import pandas as pd
 
 from omop_prognosis.disclosure.counts import exact_count
 from omop_prognosis.errors import UserError
+from omop_prognosis.labelling import splits
 from omop_prognosis.metric_names import UNSEEN
 from omop_prognosis.pipeline.cohort import LabelledCohort
 from omop_prognosis.sharing.bundle import Bundle
@@ -49,7 +50,19 @@ def _pretrained_on(encoder: Bundle, cohort: LabelledCohort) -> np.ndarray | None
         return pd.read_parquet(listed).merge(cohort.labels[PERSON].drop_duplicates())["person_id"].to_numpy()
     if not encoder.manifest.development:
         return None
-    return _seen(cohort, encoder.manifest.development)
+    return np.intersect1d(_seen(cohort, encoder.manifest.development), _within_reach(encoder, cohort))
+
+
+def _within_reach(encoder: Bundle, cohort: LabelledCohort) -> np.ndarray:
+    """The ids that an encoder's split by site or time did not rule out, as far as this cohort can tell."""
+    (fit, *others), theirs, ours = encoder.manifest.development, encoder.study, cohort.study
+    people = cohort.labels.drop_duplicates("person_id")
+    if not others and not theirs.has_outcome:  # it went by each person's own site
+        people = cohort.cdm.fetch(cohort.cdm.persons.select("person_id", "care_site_id"))
+        people = people[splits.at_sites(people, [0, *fit.sites])] if fit.sites else people
+    elif not others and (theirs.cohort, theirs.outcome) == (ours.cohort, ours.outcome):
+        people = people[splits.drawn_for_development(theirs.design, people, fit.sites)]
+    return people["person_id"].to_numpy()
 
 
 def _seen(cohort: LabelledCohort, fits: Sequence[Development]) -> np.ndarray:

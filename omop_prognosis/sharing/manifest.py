@@ -20,7 +20,7 @@ from omop_prognosis.options import Options, read_text, require_format
 from omop_prognosis.sharing.overlap import Development
 
 log = logging.getLogger(__name__)
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "bundle.json"
 CARD = "README.md"
 STUDY = "study.toml"

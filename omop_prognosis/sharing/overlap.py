@@ -96,12 +96,14 @@ class Development(Options):
         people = labels.drop_duplicates("person_id")
         if self.stage == "pre-training":
             groups = [group[PERSON][splits.drawn_for_training(design, group, None)] for group in (people, everyone)]
+            drawn = ~splits.drawn_for_testing(design, people, None)  # the validation patients chose its epoch
         else:
             drawn = (
                 splits.drawn_for_development(design, people, self.sites)
                 if self.stage == "training"
                 else splits.drawn_for_recalibration(design, people)
             )
-            groups = [people[_ENTRY][drawn & (_year(people["index_time"]) <= self.last_year)]]
-        ids = groups[0]["person_id"].to_numpy()
+            drawn = drawn & (_year(people["index_time"]) <= self.last_year)
+            groups = [people[_ENTRY][drawn]]
+        ids = people["person_id"].to_numpy()[drawn]
         return ids if any(map(self._resembles, groups)) else ids[:0]

@@ -46,7 +46,7 @@ def register_studies() -> dict[str, dict[str, Any]]:
             "horizons": [730, 1095, 1460],
             "split": {"test": 0.3},
             "options": {
-                "proq-bert": {"pretrain_epochs": 1, "landmarks": 20_000},
+                "proq-bert": {"size": "laptop", "pretraining_samples": 15_000, "landmarks": 20_000},
                 "cehr-bert": {"size": "laptop", "epochs": 2, "tokenizer": {"max_length": 96}},
             },
         },
@@ -67,6 +67,9 @@ def register_studies() -> dict[str, dict[str, Any]]:
             "censored": "drop",
             "calibration": "none",
             "tables": ["by-horizon", "by-lookback"],
-            "options": {"proq-bert-paper": {"pretraining": "masked-tokens"}, "cehr-bert": {"per_horizon": True}},
+            "options": {
+                "proq-bert-paper": {"size": "paper", "pretraining": "masked-tokens"},
+                "cehr-bert": {"size": "paper", "per_horizon": True},
+            },
         },
     }

@@ -9,6 +9,7 @@ def register_cohorts() -> dict[str, str]:
         "event": f"{__name__}.event_studies:EventCohort",
         "cohort-table": f"{__name__}.tables:TableCohort",
         "atlas": f"{__name__}.atlas:AtlasCohort",
+        "everyone": f"{__name__}.everyone:Everyone",
     }
 
 
@@ -19,4 +20,5 @@ def register_outcomes() -> dict[str, str]:
         "death": f"{__name__}.tables:Death",
         "cohort-table": f"{__name__}.tables:TableOutcome",
         "atlas": f"{__name__}.atlas:AtlasOutcome",
+        "none": f"{__name__}.everyone:NoOutcome",
     }

@@ -1,5 +1,7 @@
 """ProQ-BERT: BERT over health records with lab-quantile tokens, in the paper's form and in ours."""
 
+from typing import Any
+
 from omop_prognosis import hookimpl
 
 
@@ -14,5 +16,19 @@ def register_models() -> dict[str, str]:
 
 
 @hookimpl
+def register_studies() -> dict[str, dict[str, Any]]:
+    return {
+        "whole-hospital": {
+            "description": "Every person's whole record, for pre-training. No outcome is read.",
+            "horizons": [365],  # which nothing reads
+            "lookbacks": [730],
+            "models": ["proq-bert"],
+            "cohort": {"use": "everyone"},
+            "outcome": {"use": "none"},
+        }
+    }
+
+
+@hookimpl
 def register_defaults() -> dict[str, str]:
-    return {"tokenizer": "proq"}
+    return {"tokenizer": "proq", "study": "whole-hospital"}
