@@ -96,6 +96,7 @@ from .sources.site import Site as Site
 from .study import Study as Study
 from .study import load_study as load_study
 from .timeline.derived import DerivedCodes as DerivedCodes
+from .timeline.landmarks import landmarks as landmarks
 from .timeline.segments import NOT_A_VISIT as NOT_A_VISIT
 from .timeline.segments import Layout as Layout
 from .timeline.segments import Segments as Segments

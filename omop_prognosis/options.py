@@ -32,6 +32,8 @@ class Options(BaseModel):
     """For the options that a cohort or outcome has gained since study format 1, the values that keep what it did."""
     as_in_format_2: ClassVar[Mapping[str, Any]] = {}
     """The same for a model, a tokenizer or a feature set, since study format 2."""
+    as_in_format_3: ClassVar[Mapping[str, Any]] = {}
+    """And since study format 3."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:

@@ -227,7 +227,9 @@ def _settings(study: str | Path | Mapping[str, Any], registry: Registry, folder:
         settings = _changed(_settings(str(settings.pop("extends")), registry, folder, depth + 1), settings)
     if settings.get("format") == 1:
         settings = _from_format_1(settings, registry)
-    return _from_format_2(settings, registry) if settings.get("format") == 2 else settings
+    while settings.get("format") in (2, 3):
+        settings = _in_the_next_format(settings, registry)
+    return settings
 
 
 def _from_format_1(settings: dict[str, Any], registry: Registry) -> dict[str, Any]:
@@ -238,20 +240,21 @@ def _from_format_1(settings: dict[str, Any], registry: Registry) -> dict[str, An
     return settings | {"format": 2}
 
 
-def _from_format_2(settings: dict[str, Any], registry: Registry) -> dict[str, Any]:
-    """The same study in format 3, whose models, tokenizers and feature sets have further options."""
+def _in_the_next_format(settings: dict[str, Any], registry: Registry) -> dict[str, Any]:
+    """From format 2 or 3. In the next, models, tokenizers and feature sets have further options."""
+    version = settings["format"]
 
     def kept(kind: Any, options: Any, name: str | None = None) -> Any:
         if not isinstance(options, Mapping) or (use := options.get("use", name)) not in registry.names(kind):
             return options
         tokenizer = {"tokenizer": kept("tokenizer", options["tokenizer"])} if "tokenizer" in options else {}
-        return {**registry.load(kind, use).as_in_format_2, **options, **tokenizer}
+        return {**getattr(registry.load(kind, use), f"as_in_format_{version}"), **options, **tokenizer}
 
     if "features" in settings:
         settings = settings | {"features": kept("feature set", settings["features"])}
     if isinstance(models := settings.get("options"), Mapping):
         settings = settings | {"options": {name: kept("model", options, name) for name, options in models.items()}}
-    return settings | {"format": 3}
+    return settings | {"format": version + 1}
 
 
 def _still_applying(base: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any]:

@@ -47,7 +47,8 @@ def pretrain(
         'encoder'
     """
     study = load_study(Registry().default("study") if study is None else study)
-    name = next((name for name in ([model] if model else study.design.models) if study.model(name).pretrains), None)
+    models = {name: study.model(name) for name in ([model] if model else study.design.models)}
+    name = next((name for name, one in models.items() if one.pretrains and one.has_encoder), None)
     if name is None:
         raise UserError(
             f"There is nothing to pre-train in {model or ', '.join(study.design.models)}. Name a sequence model "

@@ -211,6 +211,11 @@ class Model(Options, ABC):
         return False
 
     @property
+    def has_encoder(self) -> bool:
+        """Whether it has a `pretrain` of its own. A model may want whole records only for its landmarks."""
+        return type(self).pretrain is not Model.pretrain
+
+    @property
     def recalibrated(self) -> bool:
         """Whether the core calibrates its risks. A published equation is left as published."""
         return True
@@ -249,5 +254,5 @@ class Model(Options, ABC):
         return None
 
     def pretrain(self, task: Task, folder: Path) -> None:
-        """Pre-train on a `task`, and save the encoder in a `folder`. Only a model that `pretrains` is asked to."""
+        """Pre-train on a `task`, and save the encoder in a `folder`. Only one that `pretrains` is asked to."""
         raise NotImplementedError

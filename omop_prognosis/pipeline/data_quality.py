@@ -85,7 +85,7 @@ def labs_of_models(study: Study | None, cdm: CdmView) -> set[str]:
     """A sequence model reads every lab, and a feature set may name the few that it reads."""
     if study is None or (labs := study.features.labs) is None:
         return set(cdm.labs)
-    return set(cdm.labs) if any(study.model(name).pretrains for name in study.design.models) else set(labs)
+    return set(cdm.labs) if any(study.model(name).has_encoder for name in study.design.models) else set(labs)
 
 
 def _of_labs(cdm: CdmView, decisive: set[str], inputs: set[str]) -> Iterator[Finding]:

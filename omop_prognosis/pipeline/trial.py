@@ -98,7 +98,7 @@ def _seconds_of_a_fit(name: str, model: Model, task: Task, has_members: bool, at
             return _seconds_of_a_network(model, task)
         if estimate := model.estimated_run_time(task, 1):
             return estimate.seconds
-        return None if has_members or model.pretrains else min(_timed_fit(model, task) for _ in range(attempts))
+        return None if has_members or model.has_encoder else min(_timed_fit(model, task) for _ in range(attempts))
     except (UserError, ValueError) as error:  # so few patients may not be enough for it
         cause = error if isinstance(error, UserError) else type(error).__name__  # a library may quote a patient's value
         log.warning(f"A trial fit of {name} to {len(task.timelines):,} samples failed, so it has no estimate: {cause}")

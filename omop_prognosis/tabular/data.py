@@ -67,6 +67,7 @@ class TrainingData:
         grid: The horizons to fit.
         people: Each sample's person.
         cache: For what a model makes of these data once, and then uses for all its candidates.
+        landmarks: Further samples of the same people, which `stacked` takes in. Their grid has the last horizon alone.
     """
 
     covariates: np.ndarray
@@ -74,15 +75,19 @@ class TrainingData:
     grid: HorizonGrid
     people: np.ndarray
     cache: dict[str, Any] = field(default_factory=dict)
+    landmarks: "TrainingData | None" = None
 
     @cached_property
     def stacked(self) -> StackedRows:
         """The same data as one binary problem, for a classifier."""
-        parts, labels = [], self.labels
+        parts: list[tuple[np.ndarray, ...]] = []
+        labels = self.labels
         for position, horizon in enumerate(self.grid.horizons):
             known = labels.known(horizon)
             table = self.grid.table_at(self.covariates[known], position)
             parts.append((table, labels.case(horizon)[known], labels.ipcw_weights(horizon)[known], self.people[known]))
+        if self.landmarks:
+            parts.append(self.landmarks.stacked)
         return StackedRows(*map(np.concatenate, zip(*parts, strict=True)))
 
     def log_loss(self, risks: np.ndarray) -> float:

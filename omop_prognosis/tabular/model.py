@@ -21,6 +21,7 @@ from omop_prognosis.labelling.splits import hash_uniform
 from omop_prognosis.tabular.binning import bin_edges
 from omop_prognosis.tabular.data import HorizonGrid, TrainingData
 from omop_prognosis.tabular.imputation import Imputer
+from omop_prognosis.tabular.landmark_rows import LandmarkRows
 from omop_prognosis.tabular.preprocessing import (
     Preprocessing,
     covariates_of,
@@ -34,6 +35,10 @@ from omop_prognosis.tabular.search import Settings, Trial, best_candidate, inner
 
 _STATE, _DONORS = "tabular.json", "donors.npy"
 _FEWEST_CASES = 2  # so that every inner fold trains on one
+_LANDMARKS = {
+    True: "It also learnt from landmarks, which lowered its cross-validated loss up to day {:g}.",
+    False: "Landmarks did not lower its cross-validated loss up to day {:g}, and were dropped.",
+}
 
 
 class TabularModel(Model):
@@ -115,6 +120,15 @@ class TabularModel(Model):
         """Whether the worse half of the candidates is dropped after each inner fold."""
         return True
 
+    @property
+    def samples_with_landmarks(self) -> int:
+        """Landmarks may top the training samples up to about this many. They reach only `TrainingData.stacked`."""
+        return 0
+
+    @property
+    def pretrains(self) -> bool:
+        return self.samples_with_landmarks > 0
+
     def fit(self, task: Task, folders: Folders) -> np.ndarray:
         state, frame, offered = covariates_of(task)
         rows = np.flatnonzero(~task.validation | task.may_refit)
@@ -127,7 +141,9 @@ class TabularModel(Model):
         table = frame.to_numpy()
         edges = list(map(bin_edges, table[once].T)) if self.reads_bins else None
         whole = Preprocessing(Imputer.fit(self.imputation, table, once), edges)
-        screening = self._screening(task, list(offered.values()), rows)
+        covariates = list(offered.values()) if self.max_screened else []
+        screening = self._screening(task, covariates, rows)
+        later = LandmarkRows.from_task(task, self.samples_with_landmarks - len(rows), state, kept, covariates)
         screened = screening.chosen(labels, task.horizons[-1], np.ones(len(rows), bool))
         final = with_counts(whole.transform(table), screening.counts[:, screened])
         out_of_fold = np.full((len(task.timelines), len(task.horizons)), np.nan)
@@ -143,6 +159,11 @@ class TabularModel(Model):
             everyone = replace(raw, covariates=final)
             candidates = self.search_space_for(everyone, task.seed)
             settings, trials = best_candidate(candidates, folds, self.successive_halving)
+            if later:
+                tried = [try_settings(settings) for try_settings in folds(later)]
+                if helped := sum(trial.loss for trial in tried) < sum(trial.loss for trial in trials):
+                    trials, everyone = tried, later.added_to(everyone, whole, screened)
+                notes.append(_LANDMARKS[helped].format(last))
             for number, trial in enumerate(trials):
                 out_of_fold[np.ix_(rows[fold == number], np.searchsorted(task.horizons, horizons))] = trial.risks
             settings = self.final_settings(settings, [trial.fit for trial in trials])
@@ -172,7 +193,7 @@ class TabularModel(Model):
 
     def _screening(self, task: Task, covariates: Sequence[Any], rows: np.ndarray) -> Screening:
         counts, samples = sparse.csr_array((len(rows), 0)), task.timelines.samples.iloc[rows]
-        if covariates and self.max_screened:
+        if covariates:
             counts = task.study.features.sparse_table(covariates, task.timelines.take(rows))
         draw = pd.Series(hash_uniform((samples["person_id"] ^ samples["cutoff_time"]).to_numpy(), task.seed))
         tested = draw.groupby(samples["person_id"].to_numpy()).rank(method="first") == 1
@@ -186,16 +207,19 @@ class TabularModel(Model):
         once: np.ndarray,
         edges: list[list[float]] | None,
         seed: int,
+        later: LandmarkRows | None = None,
     ) -> Iterator[Callable[[Settings], Trial]]:
         """For each inner fold, a function that tries a candidate on it. Imputation and screening stay inside it."""
         for inside in (fold != number for number in range(self.search_folds)):
-            imputer = Imputer.fit(self.imputation, raw.covariates[inside], once[inside])
-            counts = screening.counts[:, screening.chosen(raw.labels, raw.grid.horizons[-1], inside)]
-            table = with_counts(Preprocessing(imputer, edges).transform(raw.covariates), counts)
+            preprocessing = Preprocessing(Imputer.fit(self.imputation, raw.covariates[inside], once[inside]), edges)
+            screened = screening.chosen(raw.labels, raw.grid.horizons[-1], inside)
+            table = with_counts(preprocessing.transform(raw.covariates), screening.counts[:, screened])
             training, held_out = (
                 TrainingData(table[rows], raw.labels.take(rows), raw.grid, raw.people[rows])
                 for rows in (inside, ~inside)
             )
+            if later:
+                training = later.added_to(training, preprocessing, screened)
             yield partial(self._trial, seed, training, held_out)
 
     def _trial(self, seed: int, training: TrainingData, held_out: TrainingData, settings: Settings) -> Trial:

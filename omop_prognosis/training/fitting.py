@@ -97,11 +97,16 @@ def fine_tune(
     network = load_network(
         recipe.network.classifier, encoder, id2label=names, label2id=numbers, ignore_mismatched_sizes=True
     )
-    network.classifier.bias.data = torch.tensor(head.initial_bias(head.targets(stages[-1].labels)), dtype=torch.float32)
-    history, dropped, least, last = History(), [], math.inf, dataset(stages[-1])
-    if recipe.network.linear_probe:
-        loss, least = fit_linear_probe(network, head, last, validation)
-        history.append({"stage": title("linear probe"), "epoch": 1, "training_loss": loss, "validation_loss": least})
+    bias = torch.tensor(head.initial_bias(head.targets(stages[-1].labels)), dtype=torch.float32)
+    network.classifier.bias.data, last = bias.clone(), dataset(stages[-1])
+
+    def probe(probed: Any, name: str) -> History:
+        probed.classifier.bias.data = bias.clone()
+        losses = fit_linear_probe(probed, head, last, validation)
+        return [{"stage": title(name), "epoch": 1, "training_loss": losses[0], "validation_loss": losses[1]}]
+
+    history, dropped = probe(network, "linear probe") if recipe.network.linear_probe else [], []
+    least = _least_loss(history)
     for stage in stages:
         stage.prepare(candidate := network if stage.least_gain is None else deepcopy(network))
         candidate, epochs = _train(
@@ -118,10 +123,16 @@ def fine_tune(
             compute_metrics=head.compute_metrics(),
         )
         history += epochs
-        loss = min((epoch["validation_loss"] for epoch in epochs), default=math.inf)
+        if stage.ends_with_probe:
+            history += (epochs := probe(candidate, f"linear probe after {stage.name}"))
+        loss = _least_loss(epochs)
         if stage.least_gain is not None and loss >= least * (1 - stage.least_gain):
             dropped.append(title(stage.name))
             log.info(f"  {dropped[-1]}: dropped, since the validation loss was {least:.4f} before it")
         else:
             network, least = candidate, loss
     return network, history, dropped
+
+
+def _least_loss(history: History) -> float:
+    return min((epoch["validation_loss"] for epoch in history), default=math.inf)

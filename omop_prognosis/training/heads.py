@@ -47,6 +47,11 @@ class Head(ABC):
     def log_risks(self, logits: torch.Tensor) -> torch.Tensor:
         """The log of the risk by each horizon, from a batch's `logits`."""
 
+    @property
+    def causes(self) -> np.ndarray:
+        """A number from 0 for each logit. Those that share one should depend on a patient in much the same way."""
+        return np.arange(len(self.names))
+
     def compute_metrics(self) -> Callable[[Any], dict[str, float]] | None:
         """A function for `Trainer` to report metrics with after each epoch, if there is one."""
         return None
@@ -61,6 +66,10 @@ class HazardsHead(Head):
     @property
     def names(self) -> list[str]:
         return [f"{cause} by day {horizon:g}" for horizon in self.horizons for cause in ("event", "competing")]
+
+    @property
+    def causes(self) -> np.ndarray:
+        return np.arange(len(self.names)) % 2
 
     def targets(self, labels: Labels) -> np.ndarray:
         """By interval: neither, event, competing.

@@ -122,6 +122,8 @@ class TrainingStage:
         learning_rate: The peak learning rate.
         least_gain: If given, the stage is undone, and the report says so, unless it lowers the validation loss by more
             than this share.
+        ends_with_probe: Whether `fit_linear_probe` then sets the output layer anew, from the last stage's samples.
+            It suits a stage whose samples are not the cohort's, and so have other risks.
     """
 
     name: str
@@ -130,6 +132,7 @@ class TrainingStage:
     epochs: int
     learning_rate: float
     least_gain: float | None = field(default=None, kw_only=True)
+    ends_with_probe: bool = field(default=False, kw_only=True)
 
     def prepare(self, network: Any) -> None:
         """Called on the `network` before this stage. A subclass may freeze weights, and the next stage thaws them."""

@@ -57,23 +57,29 @@ def fit_linear_probe(network: Any, head: Head, training: "Dataset", validation: 
     """
     columns = [name for name, kind in training.features.items() if hasattr(kind, "feature") and name != "labels"]
     network.to(device_type()).eval()
-    features, targets = both = _features_and_targets(network, training, columns)
+    features, targets = _features_and_targets(network, training, columns)
     held_out = _features_and_targets(network, validation, columns)
+    targets = targets[:, : held_out[1].shape[1]]  # less any columns for a stage's own loss
     layer, centre = network.cpu().classifier, features.mean(dim=0)
     scale = features.var(dim=0, correction=0).sum().sqrt().clamp(min=1e-3)
     design = torch.nn.functional.pad((features - centre) / scale, (0, 1), value=1)
-    weights, bias = design.new_zeros(design.shape[1], layer.out_features).requires_grad_(), layer.bias.detach()
+    # Each cause's weights serve all its intervals, as under proportional hazards, so that they pool their events.
+    weights, bias = design.new_zeros(design.shape[1], head.causes.max() + 1).requires_grad_(), layer.bias.detach()
     optimizer = torch.optim.LBFGS([weights], max_iter=100, line_search_fn="strong_wolfe")
 
     def penalised_loss() -> torch.Tensor:
         optimizer.zero_grad()
-        loss = head.loss(design @ weights + bias, targets) + weights.square().sum() / 2 / _PRIOR_VARIANCE / len(design)
+        penalty = weights.square().sum() / 2 / _PRIOR_VARIANCE / len(design)
+        loss = head.loss((design @ weights)[:, head.causes] + bias, targets) + penalty
         loss.backward()
         return loss
 
     optimizer.step(penalised_loss)
     with torch.no_grad():
-        layer.weight.copy_(weights[:-1].T / scale)
-        layer.bias += weights[-1] - centre @ weights[:-1] / scale
-        first, second = (head.loss(layer(inputs.float()), wanted).item() for inputs, wanted in (both, held_out))
+        slopes, shifts = weights[:-1, head.causes] / scale, weights[-1, head.causes]
+        layer.weight.copy_(slopes.T)
+        layer.bias += shifts - centre @ slopes
+        first, second = (
+            head.loss(layer(inputs.float()), wanted).item() for inputs, wanted in ((features, targets), held_out)
+        )
     return first, second

@@ -2,8 +2,22 @@
 
 from typing import Any, ClassVar
 
+import torch
+
 from omop_prognosis.training import EventTokenizer, MaskedTokens, Network, PretrainingObjective, SequenceModel, Size
 from omop_prognosis_cehr_bert.networks import CehrBertConfig, CehrBertForPreTraining, CehrBertForSequenceClassification
+
+_CONCEPT_GAIN = 16
+
+
+class _MaskedTokensAndVisits(MaskedTokens):
+    def initial_model(self, config: Any, tokenizer: EventTokenizer) -> Any:
+        """At first only the concept passes the mixing layer. From small random weights, time and age would drown it."""
+        model = self.model(config)
+        embeddings = model.bert.embeddings
+        embeddings.mix.weight.data = _CONCEPT_GAIN * torch.eye(*embeddings.mix.weight.shape)
+        embeddings.segment_embeddings.weight.data.zero_()
+        return model
 
 
 def _config(tokenizer: EventTokenizer, **shared: Any) -> CehrBertConfig:
@@ -15,7 +29,7 @@ class CehrBert(SequenceModel):
 
     sizes: ClassVar = {
         "paper": Size(layers=5, heads=8, hidden=128, pretrain_epochs=2, epochs=10, learning_rate=2e-4, patience=2),
-        "laptop": Size(layers=2, heads=2, hidden=48, pretrain_epochs=1, epochs=4, learning_rate=1e-3, patience=2),
+        "laptop": Size(layers=2, heads=2, hidden=48, pretrain_epochs=1, epochs=4, learning_rate=5e-4, patience=2),
     }
     size_on_a_gpu: ClassVar = "paper"
     default_tokenizer: ClassVar = "cehr"
@@ -24,4 +38,4 @@ class CehrBert(SequenceModel):
         return Network(_config, CehrBertForSequenceClassification)
 
     def objective(self) -> PretrainingObjective:
-        return MaskedTokens(CehrBertForPreTraining)
+        return _MaskedTokensAndVisits(CehrBertForPreTraining)

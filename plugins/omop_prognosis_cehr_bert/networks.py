@@ -13,6 +13,7 @@ from transformers import (
     BertForMaskedLM,
     BertModel,
     BertPreTrainedModel,
+    initialization,
 )
 from transformers.modeling_outputs import BaseModelOutputWithPooling, MaskedLMOutput, SequenceClassifierOutput
 from transformers.utils import can_return_tuple
@@ -137,6 +138,20 @@ class CehrBertForSequenceClassification(BertPreTrainedModel):
         self.dense = nn.Linear(2 * width + 1, 64)
         self.classifier = nn.Linear(64, config.num_labels)
         self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """From BERT's own start, a few hundred events teach this head little but age."""
+        super()._init_weights(module)
+        if module is self.dense:
+            initialization.normal_(module.weight, std=0.1)
+        elif module is self.classifier:  # every interval starts with the same weights for a cause, and so adds to them
+            by_cause = 0.15 * torch.randn(2, module.in_features)
+            initialization.copy_(module.weight, by_cause[torch.arange(module.out_features) % 2])
+        elif isinstance(module, nn.LSTM):  # chrono initialisation (Tallec and Ollivier, 2018), for a long memory
+            forget = torch.logspace(0.3, 2.5, module.hidden_size).log()
+            gates = [-forget.clamp(max=3), forget, torch.zeros(2 * module.hidden_size)]
+            initialization.copy_(module.get_parameter("bias_ih_l0"), torch.cat(gates))
+            initialization.zeros_(module.get_parameter("bias_hh_l0"))
 
     @can_return_tuple
     def forward(

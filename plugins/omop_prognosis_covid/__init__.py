@@ -35,6 +35,8 @@ def register_studies() -> dict[str, dict[str, Any]]:
             "outcome": {"use": "dialysis-or-death"},
             "features": {"use": "covid-admission"},
             "split": {"use": "site", "folds": 5},
+            # Its features describe an admission, so no later moment is like a sample.
+            "options": {name: {"landmarks": 0} for name in ("xgboost", "xgboost-imputed")},
         },
         "covid-demo": {
             "extends": "covid",

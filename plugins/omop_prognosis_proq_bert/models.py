@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 from transformers import BertConfig
 
-from omop_prognosis import ResolvedStudy, Task, UserError
+from omop_prognosis import ResolvedStudy, Task, UserError, landmarks
 from omop_prognosis.training import (
     EventTokenizer,
     MaskedTokens,
@@ -18,7 +18,6 @@ from omop_prognosis.training import (
     TrainingStage,
 )
 from omop_prognosis_proq_bert.distillation import DistillationStage
-from omop_prognosis_proq_bert.landmarks import landmarks
 from omop_prognosis_proq_bert.networks import (
     ProqBertConfig,
     ProqBertForForecasting,
@@ -110,7 +109,7 @@ class ProqBert(SequenceModel):
     """A preset of the next eight options. By default it is "gpu" where there is one, and "laptop" elsewhere."""
     pretraining_samples: int = Field(60_000, ge=1)
     """About how many moments in the training patients' records to forecast from, at 1 to 20 a person."""
-    landmarks: int = Field(100_000, ge=0)
+    landmarks: int = Field(50_000, ge=0)
     """Up to about how many further samples to train on first, from later in the training patients' time at risk."""
     teacher: str = "xgboost"
     """The model that it is distilled from, beside the outcomes, or "" for none."""
@@ -151,7 +150,7 @@ class ProqBert(SequenceModel):
         own = replace(super().stages(task)[0], learning_rate=rate / 3, least_gain=0)
         stages = [own]
         if self.landmarks and len((extra := landmarks(task, self.landmarks))[0]):
-            stages.insert(0, TrainingStage("landmarks", *extra, 1, rate, least_gain=0))
+            stages.insert(0, TrainingStage("landmarks", *extra, 1, rate, least_gain=0, ends_with_probe=True))
         if not self.teacher:
             return stages
         teacher = task.members[self.teacher][0]

@@ -9,15 +9,15 @@ import numpy as np
 import pandas as pd
 import torch
 
-from omop_prognosis import DAY, Task, Timeline, Timelines
+from omop_prognosis import DAY, Task, Timeline, Timelines, hash_uniform
 from omop_prognosis.arrays import offsets_of
 from omop_prognosis.training import IGNORED, EventTokenizer, PaddingCollator, PretrainingObjective
-from omop_prognosis_proq_bert.landmarks import cutoffs_each, draw_cutoffs
 from omop_prognosis_proq_bert.series_tokens import ProqSeriesTokenizer
 
 _MOST_CODES, _MOST_LABS = 64, 48
 _INTERVALS = np.array([0, 1 / 16, 1 / 4, 1])  # of the tokenizer's span
 _VALUES_OF_A_LAB = 3  # the next, the last and the mean
+_MOST_FOR_ONE_PERSON = 20
 _TIME_BITS = 40
 
 
@@ -38,7 +38,10 @@ def _forecasts(tokenizer: ProqSeriesTokenizer, each: int, seed: int, timeline: T
     known, code = events.known, timeline.lookup(tokenizer.code_ids)
     end = np.full(len(timeline), known.min(initial=0))
     np.maximum.at(end, events.sample, known)
-    chosen = draw_cutoffs(timeline, known < end[events.sample], each, seed)
+    chosen = pd.DataFrame({"sample": events.sample, "time": known})[known < end[events.sample]].drop_duplicates()
+    chosen["person_id"] = timeline.samples["person_id"].to_numpy()[chosen["sample"]]
+    draw = pd.Series(hash_uniform((chosen["person_id"] ^ chosen["time"]).to_numpy(), seed), chosen.index)
+    chosen = chosen[draw.groupby(chosen["sample"]).rank(method="first") <= each].sort_values(["sample", "time"])
     sample, cutoff = chosen["sample"].to_numpy()[:, None], chosen["time"].to_numpy()[:, None]
 
     def counted(rows: np.ndarray, ids: np.ndarray, waits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -99,7 +102,7 @@ class Forecasting(PretrainingObjective):
     def examples(self, task: Task, tokenizer: Any, held_out: bool) -> tuple[Timelines, pd.DataFrame | None]:
         records = task.timelines.take(task.validation) if held_out else task.pretraining
         records = records.take(~records.samples["person_id"].duplicated(keep="last").to_numpy()).within(None)
-        each = cutoffs_each(self.samples // (10 if held_out else 1), len(records))
+        each = int(np.clip(round(self.samples / (10 if held_out else 1) / len(records)), 1, _MOST_FOR_ONE_PERSON))
         drawn, targets = zip(*records.map(partial(_forecasts, tokenizer, each, task.seed)), strict=True)
         chosen, labels = pd.concat(drawn), np.vstack(targets)
         says_something = (labels != IGNORED).any(axis=1)

@@ -5,9 +5,9 @@ import os
 import shutil
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import xgboost
@@ -164,6 +164,13 @@ class XgboostImputed(_Trees):
     """The L1 penalty on the leaves' values."""
     max_delta_step: float | None = Field(None, ge=0, le=1e9)
     """The most that a leaf may add to the log odds, before the learning rate. 0 sets no limit."""
+    landmarks: int = Field(50_000, ge=0, le=1_000_000)
+    """Landmarks top the training samples up to about this many, if that lowers the cross-validated loss."""
+    as_in_format_3: ClassVar[Mapping[str, Any]] = {"landmarks": 0}
+
+    @property
+    def samples_with_landmarks(self) -> int:
+        return self.landmarks
 
     def quick_candidates(self) -> list[Settings]:
         shapes = ((4, 3, 0.3), (2, 1, 0.5), (6, 8, 0.2))
