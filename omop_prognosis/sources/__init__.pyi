@@ -1,5 +1,6 @@
 from .engine import DistributedEngine as DistributedEngine
 from .engine import Engine as Engine
+from .extracts import site_for_folder as site_for_folder
 from .schema import EVENT_TABLES as EVENT_TABLES
 from .schema import TABLES as TABLES
 from .schema import VOCABULARY_TABLES as VOCABULARY_TABLES
@@ -13,3 +14,4 @@ from .sql import day_end_sql as day_end_sql
 from .sql import identifier as identifier
 from .sql import quoted as quoted
 from .sql import visit_key_sql as visit_key_sql
+from .warehouse import Warehouse as Warehouse

@@ -15,8 +15,9 @@ import pyarrow as pa
 from ibis.expr.operations import DatabaseTable
 
 from omop_prognosis.errors import UserError
-from omop_prognosis.sources.schema import AS_GIVEN, VOCABULARY_TABLES
-from omop_prognosis.sources.site import Site
+from omop_prognosis.sources.drivers import warehouse_over
+from omop_prognosis.sources.site import Site, locate
+from omop_prognosis.sources.warehouse import Warehouse
 
 THREADS = min(os.cpu_count() or 1, 4)
 BackgroundTasks = Iterable[Callable[[], object]]  # work that is needed later, and that remembers its results
@@ -167,10 +168,11 @@ class Engine(ABC):
 
     def locate(self, name: str) -> tuple[str | None, str]:
         """The schema that holds the table of this `name`, and what it is called there."""
-        site, name = self.site, name.removesuffix(AS_GIVEN)
-        if name == "cohort":
-            return site.results_schema or site.cdm_schema, site.cohort_table.lower()
-        return (site.vocabulary_schema if name in VOCABULARY_TABLES else None) or site.cdm_schema, name
+        return locate(self.site, name)
+
+    def warehouse(self) -> Warehouse:
+        """What `extract` copies this source through. By default it reads the tables that `connection` lists."""
+        return warehouse_over(self.connection, self.site)
 
 
 class DistributedEngine(Engine):

@@ -52,6 +52,8 @@ TABLE_OF = {table.domain: name for name, table in EVENT_TABLES.items()}
 VOCABULARY_TABLES = ("concept", "concept_ancestor", "concept_relationship")
 """The vocabulary tables that the core reads."""
 
+PERSON_IDS = ("person_id", "subject_id")
+
 # A required column may be one of several, written a|b.
 _REQUIRED = {
     "person": "person_id year_of_birth|birth_datetime",
@@ -72,6 +74,7 @@ _OPTIONAL = dict.fromkeys(EVENT_TABLES, "visit_occurrence_id") | {
     "measurement": f"visit_occurrence_id measurement_time operator_concept_id {_RESULT}",
     "visit_occurrence": "visit_occurrence_id visit_end_date visit_end_datetime care_site_id discharge_to_concept_id "
     "discharged_to_concept_id visit_type_concept_id",
+    "concept": "vocabulary_id concept_code",
     "concept_relationship": "invalid_reason",
 }
 TABLES = tuple(_REQUIRED)
@@ -102,6 +105,7 @@ for _name, _listed in _AS_GIVEN.items():
         _stem = EVENT_TABLES[_name].concept.removesuffix("concept_id")
         _OPTIONAL[_name + AS_GIVEN] += f" {_LINKS} {_stem}concept_id {_stem}source_concept_id {_stem}type_concept_id"
         _OPTIONAL[_name + AS_GIVEN] += f" {EVENT_TABLES[_name].when}_datetime"
+COPIED_TABLES = tuple(dict.fromkeys([*TABLES, *_AS_GIVEN]))
 
 
 def is_read(table: str) -> bool:
@@ -109,8 +113,9 @@ def is_read(table: str) -> bool:
     return table in _REQUIRED
 
 
-def _kind(column: str) -> Kind:
-    if column.endswith(("_source_value", "_name", "_time", "_reason")) or column == "relationship_id":
+def kind_of(column: str) -> Kind:
+    """What the CDM column of this name holds."""
+    if column.endswith(("_source_value", "_name", "_time", "_reason", "_code", "relationship_id", "vocabulary_id")):
         return Kind.TEXT
     by_name = dict.fromkeys(("value_as_number", "quantity", "range_low", "range_high", "days_supply"), Kind.NUMBER)
     by_name |= dict.fromkeys(("visit_occurrence_id", "visit_detail_id"), Kind.KEY)
@@ -127,7 +132,8 @@ def column_kinds(table: str) -> dict[str, Kind]:
     Returns:
         What each holds, by name.
     """
-    return {name: _kind(name) for name in f"{_REQUIRED[table].replace('|', ' ')} {_OPTIONAL.get(table, '')}".split()}
+    names = f"{_REQUIRED[table].replace('|', ' ')} {_OPTIONAL.get(table, '')}"
+    return {name: kind_of(name) for name in names.split()}
 
 
 def normalised_name(name: str) -> str:
@@ -160,6 +166,19 @@ def match_columns(table: str, header: list[str], where: object) -> dict[str, int
     if twice := [name for name in column_kinds(table) if names.count(name) > 1]:
         raise UserError(f"{where} has two columns named {twice[0]}. Remove one.")
     return {name: names.index(name) for name in column_kinds(table) if name in names}
+
+
+def float_ids_error(where: str, column: str) -> UserError:
+    """For a server that holds one of PERSON_IDS as floats."""
+    return UserError(f"{where} holds {column} as floats, which merge large ids. Store it as BIGINT.")
+
+
+def copied_columns(table: str, header: list[str]) -> dict[str, str]:
+    """The source's name for each column that the core or OHDSI's cohort engine reads. The table's key is first."""
+    forms = [form for form in (table, table + AS_GIVEN) if is_read(form)]
+    match_columns(forms[0], header, f"`{table}` in the source")
+    stored = {normalised_name(name): name for name in header}
+    return {name: stored[name] for form in forms for name in column_kinds(form) if name in stored}
 
 
 def column_types(table: str) -> dict[str, str]:

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 import ibis
 
 from omop_prognosis.clock import DAY
-from omop_prognosis.errors import UserError
 from omop_prognosis.sources.engine import Engine
-from omop_prognosis.sources.schema import Kind, column_kinds, column_types, match_columns
+from omop_prognosis.sources.schema import PERSON_IDS, Kind, column_kinds, column_types, float_ids_error, match_columns
 from omop_prognosis.sources.sql import day_end_sql, identifier, visit_key_sql
 
 
@@ -54,8 +53,8 @@ class ServerEngine(Engine):
             elif kind in (Kind.DATE, Kind.DATETIME):
                 date_alone = {"date": str(DAY - 1), "text": f"CASE WHEN length({text}) <= 10 THEN {DAY - 1} ELSE 0 END"}
                 selected[column] = f"{self.seconds_sql(value, held)} + {date_alone.get(held, '0')}"
-            elif held == "float" and column in ("person_id", "subject_id"):
-                raise UserError(f"{source} holds {column} as floats, which merge large ids. Store it as BIGINT.")
+            elif held == "float" and column in PERSON_IDS:
+                raise float_ids_error(source, column)
             elif kind is Kind.KEY and held in ("text", "decimal"):
                 selected[column] = visit_key_sql(f"CAST(CAST({value} AS DECIMAL(38, 0)) AS {self.text_type})")
             else:

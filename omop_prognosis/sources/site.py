@@ -11,6 +11,7 @@ from omop_prognosis.contract.concept_sets import ConceptSet
 from omop_prognosis.contract.labs import Lab, LabName
 from omop_prognosis.disclosure.counts import DEFAULT_MIN_CELL_COUNT
 from omop_prognosis.options import Options, read_settings, require_format
+from omop_prognosis.sources.schema import AS_GIVEN, VOCABULARY_TABLES
 
 FORMAT = 1
 
@@ -65,6 +66,14 @@ class Site(Options):
 
 
 SiteFile = Site | str | Path | None
+
+
+def locate(site: Site, name: str) -> tuple[str | None, str]:
+    """The schema that holds the table of this `name` at a site, and what it is called there."""
+    name = name.removesuffix(AS_GIVEN)
+    if name == "cohort":
+        return site.results_schema or site.cdm_schema, site.cohort_table.lower()
+    return (site.vocabulary_schema if name in VOCABULARY_TABLES else None) or site.cdm_schema, name
 
 
 def load_site(site: SiteFile) -> Site:

@@ -16,7 +16,7 @@ import ibis
 import pyarrow as pa
 
 from omop_prognosis import Site, UserError
-from omop_prognosis.sources import Engine, Kind, column_kinds, identifier, match_columns, quoted
+from omop_prognosis.sources import Engine, Kind, column_kinds, identifier, match_columns, quoted, site_for_folder
 from omop_prognosis_sources import files, names
 from omop_prognosis_sources.spelling import TypeCoercion
 
@@ -30,7 +30,7 @@ class Embedded(Engine):
     errors = (duckdb.Error, sqlite3.Error, pa.ArrowException, OSError)
 
     def __init__(self, path: str, site: Site, scratch: Path | None) -> None:
-        super().__init__(site)
+        super().__init__(site_for_folder(Path(path), site))
         self.source = source = Path(path)
         if not source.exists():
             # A connection string typed here may hold a password.

@@ -25,8 +25,9 @@ def is_parquet(path: Path) -> bool:
 
 
 def entries(folder: Path) -> list[str]:
-    """The names in a folder, less those of run folders."""
-    return [path.name for path in folder.iterdir() if not (path / "run.json").is_file()]
+    """The names in a folder, less those of run folders, and less an extract's record of itself."""
+    own = ("run.json", "patients") if (folder / "run.json").is_file() else ()
+    return [path.name for path in folder.iterdir() if path.name not in own and not (path / "run.json").is_file()]
 
 
 def table_files(folder: Path, name: str) -> list[Path]:

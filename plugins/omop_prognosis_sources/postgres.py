@@ -18,7 +18,7 @@ import pyarrow.csv
 from adbc_driver_postgresql import dbapi as adbc
 
 from omop_prognosis import DAY, Site, UserError
-from omop_prognosis.sources import ServerEngine, identifier, quoted
+from omop_prognosis.sources import ServerEngine, Warehouse, identifier, quoted
 
 _BEGIN = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
 _MOST_ROWS_SENT_BACK = 500_000
@@ -56,6 +56,8 @@ _REMEDIES = {  # by SQLSTATE and, for a stream's errors, which have none, by the
     ): "A standby server gave up the snapshot. Give the same command again, or read from the primary.",
     ("57P", "terminating connection"): _LOST,
     ("08", "closed the connection"): _LOST,
+    ("08", "snapshot identifier"): _LOST,  # the connection that held the snapshot has gone
+    ("08", 'snapshot "'): _LOST,  # the same, in the words of later servers
 }
 
 
@@ -119,6 +121,16 @@ class Postgres(ServerEngine):
         )
 
     def table(self, name: str) -> ibis.Table | None:
+        if (found := self.find(name)) is None:
+            return None
+        place, types = found
+        return self.typed_table(name, ".".join(map(identifier, place)), types, '"')
+
+    def warehouse(self) -> Warehouse:
+        return _Snapshot(self)
+
+    def find(self, name: str) -> tuple[tuple[str, str], dict[str, str]] | None:
+        """Lock a table. Returns its schema and name as the server spells them, and what each column holds."""
         # The catalogue, unlike information_schema, lists tables that the role may not read: those must not pass as
         # absent.
         with self.reporting(f"Cannot read `{name}`"), self.database.transaction():
@@ -139,7 +151,7 @@ class Postgres(ServerEngine):
                 raise UserError(
                     f"The table {source} was replaced after this command began. Give the same command again."
                 )
-        return self.typed_table(name, source, {row[2]: _TYPES.get(row[3], "text") for row in rows}, '"')
+        return rows[0][:2], {row[2]: _TYPES.get(row[3], "text") for row in rows}
 
     def seconds_sql(self, column: str, held: str) -> str:
         if held == "date":
@@ -232,3 +244,26 @@ class Postgres(ServerEngine):
             for batch in cursor.execute(sql).fetch_record_batch():
                 yield batch.cast(columns)
             cursor.executescript("ROLLBACK")
+
+
+class _Snapshot(Warehouse):
+    """`extract` reads as the other commands do: from one snapshot, and as Arrow."""
+
+    is_snapshot = True
+
+    def __init__(self, engine: Postgres) -> None:
+        super().__init__(engine.connection, engine.site)
+        self._engine = engine
+
+    def table(self, name: str) -> ibis.Table | None:
+        if (found := self._engine.find(name)) is None:
+            return None
+        (schema, stored), types = found
+        with self._engine.reporting(f"Cannot read `{name}`"):
+            table = self.connection.table(stored, database=(schema,))
+        # The engine widens a REAL on the server, and a copy must give the same numbers.
+        return table.cast({column: "float64" for column, held in types.items() if held == "float"})
+
+    def batches(self, query: ibis.Table) -> Iterator[pa.RecordBatch]:
+        with self._engine.reporting():
+            yield from self._engine.stream(query)

@@ -16,7 +16,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from omop_prognosis import Site, UserError
-from omop_prognosis.sources import DistributedEngine, ServerEngine, identifier, quoted
+from omop_prognosis.sources import DistributedEngine, ServerEngine, identifier, quoted, site_for_folder
 from omop_prognosis_sources.names import entries_of
 
 _TYPES = {
@@ -40,13 +40,13 @@ class Spark(ServerEngine, DistributedEngine):
     text_type, real_type = "STRING", "DOUBLE"
 
     def __init__(self, url: str, site: Site, scratch: Path | None) -> None:
-        super().__init__(site)
+        address = urlsplit(url)
+        self.folder = address.path.rstrip("/")
+        super().__init__(site_for_folder(Path(self.folder), site) if self.folder else site)
         if not site.scratch:
             raise UserError(
                 "Spark needs `scratch` in the site file: a folder that this machine and the executors share."
             )
-        address = urlsplit(url)
-        self.folder = address.path.rstrip("/")
         root = site.scratch if "://" in site.scratch else Path(site.scratch).absolute().as_uri()
         self.scratch = f"{root.rstrip('/')}/omop-prognosis-{uuid.uuid4().hex}"
         settings = {"spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false", "spark.log.level": "OFF"}
