@@ -23,6 +23,8 @@ from .commands.demo import demo as demo
 from .commands.embed import embed as embed
 from .commands.explain import PatientExplanation as PatientExplanation
 from .commands.explain import explain as explain
+from .commands.export import export as export
+from .commands.extract import extract as extract
 from .commands.pool import Pooled as Pooled
 from .commands.pool import pool as pool
 from .commands.predict import Predictions as Predictions

@@ -225,6 +225,27 @@ def embed(
 
 
 @app.command()
+def export(cdm: Cdm, out: Out, study: OptionalStudy = None, site: Site = None, overrides: Overrides = None) -> None:
+    """Write a MEDS dataset: of everyone, or of a study's people with their labels and split."""
+    loaded = _study(study, overrides)
+    print(f"MEDS dataset: {api.export(loaded, cdm, out, site)}")
+
+
+@app.command()
+def extract(
+    cdm: Annotated[str, typer.Option(metavar="URL", help="A database URL, such as mssql://... or snowflake://...")],
+    out: Out,
+    site: Site = None,
+    cohort_id: Annotated[
+        int | None, typer.Option(metavar="ID", help="Copy only the people of this cohort in the cohort table.")
+    ] = None,
+    part_rows: Annotated[int, typer.Option(help="The rows in each query and file, roughly.")] = 5_000_000,
+) -> None:
+    """Copy a warehouse's CDM into a private Parquet folder. The same command resumes a broken copy."""
+    print(f"CDM: {api.extract(cdm, out, site, cohort_id, part_rows)}")
+
+
+@app.command()
 def push(
     model: Model,
     repo: Annotated[str, typer.Argument(help="OWNER/NAME on the hub at HF_ENDPOINT.")],
