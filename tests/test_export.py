@@ -72,6 +72,10 @@ def test_each_record_has_the_time_when_it_became_known(tmp_path):
     assert rows.loc["LAB:creatinine", ["numeric_value", "bound"]].tolist() == pytest.approx([1, -2], abs=0.001)
     assert data_of(out).query("subject_id == 2")["code"].tolist() == ["GENDER:8507", meds.birth_code, "VISIT:9201"]
     assert "condition_occurrence: left out 1 rows of hospital stays that have not ended" in done.stderr
+    tiny.add("cohort", cohort_definition_id=1, subject_id=2, cohort_start_date="2021-01-01")
+    of_study = op.export(study(), tiny.write(tmp_path / "cdm"), tmp_path / "study")
+    left_out = json.loads((of_study / "run.json").read_text())["not_yet_coded"]
+    assert left_out == {"condition_occurrence": 1, "observation": 0}
     codes = pd.read_parquet(out / meds.code_metadata_filepath).set_index("code")
     assert codes["description"]["CONDITION:201826"] == "Diabetes"
     assert codes["parent_codes"]["CONDITION:201826"].tolist() == ["SNOMED/44054006"]

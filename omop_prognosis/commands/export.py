@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from omop_prognosis.catalogue import Catalogue
 from omop_prognosis.cdm import audit
+from omop_prognosis.cdm.reasons import valid_rows
 from omop_prognosis.cdm.view import CdmView
 from omop_prognosis.clock import NEVER
 from omop_prognosis.commands.private_output import publish
@@ -71,7 +72,7 @@ def export(study: StudyLike | None, cdm: PathLike, out: PathLike, site: SiteFile
             _write_labels(cohort, written.subjects, root / "labels")
             write_cohort(cohort, folder)
         write_row_counts(view, folder)
-        uncoded = {} if cohort else _not_yet_coded(view, written.events)
+        uncoded = _not_yet_coded(view, people if cohort else None, written.events)
         write_json(root / "metadata/dataset.json", _dataset_metadata(loaded.design.name if loaded else "OMOP CDM"))
         for name in earlier:
             (folder.path / name).unlink(missing_ok=True)
@@ -141,10 +142,16 @@ def _write_data(cdm: CdmView, people: pd.DataFrame, data: Path, scratch: Path) -
     return written
 
 
-def _not_yet_coded(cdm: CdmView, events: np.ndarray) -> dict[str, int]:
-    """Count the kept records that have no time at which they were known, as they wait for a discharge."""
-    counts = audit.row_counts(cdm, [TABLE_OF[domain] for domain in BILLED])
-    left_out = {name: counts[name].kept - int(events[one]) for one, name in TABLE_OF.items() if name in counts}
+def _not_yet_coded(cdm: CdmView, people: pd.DataFrame | None, events: np.ndarray) -> dict[str, int]:
+    """Count the kept records of these `people`, or of all, that were not written since they wait for a discharge."""
+    tables = {TABLE_OF[domain]: domain for domain in BILLED if cdm.has(domain)}
+    if people is None:  # these have been counted already
+        kept = {name: counts.kept for name, counts in audit.row_counts(cdm, tables).items()}
+    else:
+        chosen = cdm.only(people[["person_id"]].assign(until=people["cutoff_time"]))
+        rows_of = {name: valid_rows(chosen.checked(name)) for name in tables}
+        kept = {name: cdm.fetch(rows.aggregate(rows=rows.count()))["rows"][0] for name, rows in rows_of.items()}
+    left_out = {name: int(kept[name] - events[domain]) for name, domain in tables.items()}
     for name, rows in left_out.items():
         if rows:
             log.warning(f"{name}: left out {rows:,} rows of hospital stays that have not ended.")
