@@ -17,6 +17,7 @@ nav:
       - OHDSI's terms and ours: ohdsi-terms.md
   - How to:
       - Connect and check your data: data.md
+      - Copy a CDM from a warehouse: extract.md
       - Define a study: studies.md
       - Define a cohort from events: events.md
       - Use OHDSI cohorts: ohdsi-cohorts.md
@@ -29,6 +30,7 @@ nav:
       - Explain a prediction: explaining.md
       - Share a model: sharing.md
       - Use your own Trainer script: trainer.md
+      - Export to MEDS: meds.md
       - Run on a server or a cluster: engines.md
       - Write a plugin: plugins.md
   - Reference:

@@ -119,7 +119,7 @@ class _Trees(SearchedModel):
     """The share of a level's columns that each split draws."""
 
     def search_space(self, seed: int) -> list[Settings]:
-        parameters = XgboostImputed.model_fields.keys() - SearchedModel.model_fields.keys()
+        parameters = XgboostImputed.model_fields.keys() - SearchedModel.model_fields.keys() - {"landmarks"}
         given = self.model_dump(include=parameters, exclude_none=True)
         fixed = {self.native_names.get(name, name): value for name, value in given.items()}
         candidates = (settings | fixed for settings in super().search_space(seed))
