@@ -20,7 +20,7 @@ STUDY = {
 
 work = Path(sys.argv[1])
 print("| Scenario | True risk |", " | ".join(f"`{name}`" for name in STUDY["models"]), "|\n|---|---|---|---|---|")
-for scenario in sys.argv[2:] or ("siblings", "answers", "order"):
+for scenario in sys.argv[2:] or ("siblings", "answers", "order", "close-order"):
     cdm = work / scenario
     if not cdm.exists():
         op.simulate(12_000, cdm, scenario=scenario)

@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification, EarlyStoppingCallba
 
 import omop_prognosis as op
 import omop_prognosis_proq_bert.networks  # noqa: F401 (it registers the model with the Auto classes)
-from omop_prognosis.training import AfterStep, HazardsHead, OneDeviceArguments, PaddingCollator
+from omop_prognosis.training import AfterStep, HazardsHead, OneDeviceArguments, PaddingCollator, fit_linear_probe
 
 study, cdm, encoder, out = op.load_study(sys.argv[1]), sys.argv[2], Path(sys.argv[3]), Path(sys.argv[4])
 tokens = op.tokenize(study, cdm, out / "tokens", tokenizer=encoder)
@@ -23,7 +23,8 @@ outcomes = samples.select_columns(["days", "status", "split"]).to_pandas()
 targets = head.targets(op.Labels.of(outcomes))
 samples = samples.add_column("labels", list(targets))
 followed = targets.any(axis=1)
-train, validation = (np.flatnonzero(followed & (outcomes["split"] == split)) for split in ("train", "validation"))
+rows = {split: np.flatnonzero(followed & (outcomes["split"] == split)) for split in ("train", "validation")}
+train, validation = (samples.select(chosen, keep_in_memory=True) for chosen in rows.values())
 
 set_seed(study.design.seed)
 model = AutoModelForSequenceClassification.from_pretrained(
@@ -31,13 +32,15 @@ model = AutoModelForSequenceClassification.from_pretrained(
     id2label=dict(enumerate(head.names)),  # these names make its loss that of hazards
     use_kernels=False,  # or a GPU would call the hub
 )
-model.classifier.bias.data = torch.tensor(head.initial_bias(targets[train]), dtype=torch.float32)
-size = study.model("proq-bert").shape
+model.classifier.bias.data = torch.tensor(head.initial_bias(targets[rows["train"]]), dtype=torch.float32)
+fit_linear_probe(model, head, train, validation)
+plugin = study.model("proq-bert")
+size = plugin.shape
 arguments = OneDeviceArguments(
     out / "checkpoints",
     num_train_epochs=size.epochs,
     per_device_train_batch_size=size.batch_size,
-    learning_rate=size.learning_rate,
+    learning_rate=plugin.fine_tuning_rate(len(train)),
     weight_decay=0.01,
     warmup_steps=0.05,
     seed=study.design.seed,
@@ -50,8 +53,8 @@ trainer = Trainer(
     model,
     arguments,
     PaddingCollator(),
-    samples.select(train, keep_in_memory=True),
-    samples.select(validation, keep_in_memory=True),
+    train,
+    validation,
     callbacks=[AfterStep(), EarlyStoppingCallback(size.patience)],  # the first runs the model's group lasso
 )
 trainer.train()

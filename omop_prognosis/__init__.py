@@ -1,9 +1,9 @@
 """From an OMOP database to a validated, shareable prognosis model.
 
-Each command is a function here: `check`, `cohort`, `tokenize`, `pretrain`, `run`, `bundle_checkpoint`, `validate`,
-`pool`, `predict`, `explain`, `embed` and `push`. Plugins build on `Cohort`, `Outcome`, `FeatureSet`, `Tokenizer` and
-`Model`. The modules `tabular`, `training`, `sources`, `arrays` and `testing` are public too. Names are imported on
-first use.
+Each command is a function here: `extract`, `check`, `cohort`, `tokenize`, `export`, `pretrain`, `run`,
+`bundle_checkpoint`, `validate`, `pool`, `predict`, `explain`, `embed` and `push`. Plugins build on `Cohort`, `Outcome`,
+`FeatureSet`, `Tokenizer` and `Model`. The modules `tabular`, `training`, `sources`, `arrays` and `testing` are public
+too. Names are imported on first use.
 
 Examples:
     The examples of the other functions go on from this one, on simulated patients.

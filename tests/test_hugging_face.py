@@ -113,8 +113,8 @@ def test_an_encoders_embeddings_go_to_a_private_file(home, tmp_path):
     assert out.stat().st_mode & 0o777 == 0o600 and list(tmp_path.iterdir()) == [out]
     found, (rows, _) = pd.read_parquet(out), rows_of(home, "proq-bert", 1)
     assert found.columns.tolist() == ["person_id", "cutoff_time", "embedding"]
-    hidden = AutoModel.from_pretrained(home / "encoder")(**PaddingCollator()(rows)).last_hidden_state
-    torch.testing.assert_close(torch.tensor(found["embedding"][0]), hidden[0].mean(dim=0))
+    pooled = AutoModel.from_pretrained(home / "encoder")(**PaddingCollator()(rows)).pooler_output
+    torch.testing.assert_close(torch.tensor(found["embedding"][0]), pooled[0])
     assert op.embed(home / "encoder", home / "cdm", out, as_of="1990-01-01").empty and pd.read_parquet(out).empty
 
 

@@ -1,3 +1,6 @@
+import runpy
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +8,7 @@ from transformers import BertConfig, BertModel
 
 import omop_prognosis as op
 from cdms import EGFR, HEMOGLOBIN, UACR, Clinic, exact, study
+from conftest import ROOT
 from omop_prognosis.training import IGNORED
 from omop_prognosis_proq_bert.paper_objective import LabValues
 from omop_prognosis_proq_bert.paper_start import start_structured
@@ -64,8 +68,8 @@ def test_the_papers_protocol_keeps_masked_tokens():
     assert op.load_study("ckd-paper").model("proq-bert-paper").pretraining == "masked-tokens"
 
 
-@pytest.mark.slow
-def test_it_learns_from_the_value_of_one_lab_among_others(tmp_path):
+@pytest.fixture
+def cdm(tmp_path):
     """Everyone has the same codes. Only the newest eGFR bears on the risk, and the other labs are noise."""
     clinic = Clinic(1000, effect=1.5)
     clinic.lab(EGFR, clinic.random.permutation(clinic.egfr), days=-200)
@@ -73,7 +77,23 @@ def test_it_learns_from_the_value_of_one_lab_among_others(tmp_path):
         for _ in range(2):
             values = typical * clinic.random.uniform(0.7, 1.3, 1000)
             clinic.lab(concept, values, days=-clinic.random.integers(1, 6, 1000))
+    return clinic.write(tmp_path / "cdm")
+
+
+@pytest.mark.slow
+def test_it_learns_from_the_value_of_one_lab_among_others(cdm, tmp_path):
     options = {"proq-bert-paper": {"size": "laptop"}}
     plan = study(models=["proq-bert-paper", "last-egfr"], options=options, split={"test": 0.3})
-    scores = exact(op.run(plan, clinic.write(tmp_path / "cdm"), tmp_path / "run"), "roc_auc").droplevel("horizon")
+    scores = exact(op.run(plan, cdm, tmp_path / "run"), "roc_auc").droplevel("horizon")
     assert scores["proq-bert-paper"] > max(0.75, scores["last-egfr"] - 0.05), scores
+
+
+@pytest.mark.slow
+def test_the_example_scripts_learn_it_too(cdm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    op.tokenize(study(split={"test": 0.3}), cdm, "tokens")
+    for script, arguments in (("pretrain", "tokens encoder"), ("finetune", "tokens encoder model 365")):
+        monkeypatch.setattr(sys, "argv", [script, *arguments.split()])
+        runpy.run_path(str(ROOT / f"examples/{script}.py"))
+    op.bundle_checkpoint("model", "tokens", cdm, "run")
+    assert exact(op.Run(tmp_path / "run"), "roc_auc").item() > 0.72

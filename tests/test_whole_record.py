@@ -12,7 +12,7 @@ from cdms import Clinic, study
 from omop_prognosis.testing import TinyCdm, check_feature_set, check_tokenizer, timelines_of
 
 INGREDIENT, CLASS, TEST = 50, 60, 706163
-SMALL = {"xgboost": {"candidates": 1}, "lasso": {"candidates": 2}, "proq-bert": {"landmarks": 0, "layers": 1}}
+SMALL = {"xgboost": {"candidates": 1}, "lasso": {"candidates": 2}, "proq-bert": {"pretraining_samples": 2000}}
 
 
 @pytest.fixture(scope="module")

@@ -242,7 +242,10 @@ def open_cdm(
     schemes = [name for name in catalogue.registry.names("source") if name != "file"]
     if is_url and scheme not in schemes:
         known = " or ".join(f"{name}://" for name in schemes)
-        raise UserError(f"--cdm takes a folder, a DuckDB or SQLite file, or a URL that starts with {known}.")
+        raise UserError(
+            f"--cdm takes a folder, a DuckDB or SQLite file, or a URL that starts with {known}. Copy any other "
+            "warehouse with `omop-prognosis extract`."
+        )
     connect = catalogue.registry.load("source", scheme if is_url else "file")
     with closing(connect(str(source), site, scratch)) as engine, using_min_cell_count(site.min_cell_count):
         yield CdmView(Tables(engine, catalogue))

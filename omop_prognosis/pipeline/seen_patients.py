@@ -66,7 +66,7 @@ def _within_reach(encoder: Bundle, cohort: LabelledCohort) -> np.ndarray:
 
 
 def _seen(cohort: LabelledCohort, fits: Sequence[Development]) -> np.ndarray:
-    everyone = cohort.cdm.fetch(cohort.cdm.persons.select(*PERSON))
+    everyone = cohort.cdm.fetch(cohort.cdm.persons.select(*PERSON, "care_site_id"))
     found = [fit.seen(cohort.study.design, cohort.labels, everyone) for fit in fits]
     return np.concatenate([np.zeros(0, np.int64), *found])
 

@@ -90,12 +90,15 @@ class Development(Options):
     def seen(self, design: Design, labels: pd.DataFrame, everyone: pd.DataFrame) -> np.ndarray:
         """The ids of a cohort that may have been among these patients. In another database there are none.
 
-        `everyone` has the PERSON columns of the whole CDM, which an encoder's people may resemble more than the cohort.
+        `everyone` has PERSON and the care site for the whole CDM. An encoder's people may resemble that more.
         """
         design = design.model_copy(update={"seed": self.seed, "split": self.split})
         people = labels.drop_duplicates("person_id")
         if self.stage == "pre-training":
-            groups = [group[PERSON][splits.drawn_for_training(design, group, None)] for group in (people, everyone)]
+            groups = [group[splits.drawn_for_training(design, group, None)] for group in (people, everyone)]
+            if self.sites:  # the other sites' people would drown them
+                groups += [group[splits.at_sites(group, [0, *self.sites])] for group in groups]
+            groups = [group[PERSON] for group in groups]
             drawn = ~splits.drawn_for_testing(design, people, None)  # the validation patients chose its epoch
         else:
             drawn = (

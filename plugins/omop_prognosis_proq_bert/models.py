@@ -31,6 +31,7 @@ from omop_prognosis_proq_bert.paper_tokens import ProqTokenizer
 from omop_prognosis_proq_bert.series_tokens import ProqSeriesTokenizer
 
 _PAPER = Size(layers=6, heads=6, hidden=768, pretrain_epochs=64, epochs=64, learning_rate=1e-4, patience=5)
+_SAMPLES_FOR_THE_FULL_RATE = 8000
 _CLEAR_GAIN = 0.02  # a smaller fall in the validation loss is often chance, and the teacher guards against overfitting
 
 
@@ -135,8 +136,8 @@ class ProqBert(SequenceModel):
             hinges=True,
             reads_order=True,
             pooler_size=4 * shared["hidden_size"],
-            series_dropout=0.05,
-            shrinkage=0.1,
+            series_dropout=0.03,
+            shrinkage=0.05,
             first_code_id=tokenizer.first_code_id,
             intermediate_size=2 * shared["hidden_size"],
             attention_probs_dropout_prob=0.0,
@@ -144,10 +145,14 @@ class ProqBert(SequenceModel):
             **shared,
         )
 
+    def fine_tuning_rate(self, samples: int) -> float:
+        """The peak learning rate on this many training `samples`. A small cohort should move the encoder little."""
+        return self.shape.learning_rate * min(1, (samples / _SAMPLES_FOR_THE_FULL_RATE) ** 0.5)
+
     def stages(self, task: Task) -> list[TrainingStage]:
         """Landmarks first, since they are not the cohort's own samples. The last stage may outgrow a blind teacher."""
-        rate = self.shape.learning_rate
-        own = replace(super().stages(task)[0], learning_rate=rate / 3, least_gain=0)
+        rate, (own,) = self.shape.learning_rate, super().stages(task)
+        own = replace(own, learning_rate=self.fine_tuning_rate(len(own.timelines)), least_gain=0)
         stages = [own]
         if self.landmarks and len((extra := landmarks(task, self.landmarks))[0]):
             stages.insert(0, TrainingStage("landmarks", *extra, 1, rate, least_gain=0, ends_with_probe=True))
@@ -158,5 +163,11 @@ class ProqBert(SequenceModel):
             DistillationStage(**vars(stage), horizons=task.horizons, teacher_risks=teacher.risks(stage.timelines))
             for stage in stages
         ]
-        alone = replace(own, name="fine-tuning without the teacher", epochs=-(-own.epochs // 2), least_gain=_CLEAR_GAIN)
+        alone = replace(
+            own,
+            name="fine-tuning without the teacher",
+            epochs=-(-own.epochs // 2),
+            least_gain=_CLEAR_GAIN,
+            learning_rate=rate,
+        )
         return [*taught, alone]

@@ -28,6 +28,7 @@ from omop_prognosis.training import (
 )
 from omop_prognosis_proq_bert.channels import CHANNELS
 
+_ORDER_GAIN = 8  # a product of two small embeddings would otherwise grow too slowly to be found
 # Each bends the line of one channel: its name, the side that counts, and the knot.
 _HINGES = [
     *((name, side, knot) for name in ("last", "mean") for side, knot in ((1, 1), (-1, 1), (1, 0))),
@@ -91,7 +92,7 @@ class SeriesEmbeddings(GivenEmbeddings):
         numbers, codes = numbers.view(*input_ids.shape, -1), self.word_embeddings(input_ids)
         if self.config.reads_order:
             assert times is not None, "this model reads the `times` column of its tokenizer's rows"
-            numbers = numbers + codes * self._before_less_after(input_ids, attention_mask, times)
+            numbers = numbers + _ORDER_GAIN * codes * self._before_less_after(input_ids, attention_mask, times)
         embeds = codes + self.word_embeddings(quantile_ids) + numbers
         return embeds, attention_mask, numbers + codes if self.config.pooler_size else numbers
 
