@@ -34,11 +34,6 @@ class Census:
     def __repr__(self) -> str:
         return f"Census({self.people:,} people, {len(self.patients):,} codes)"
 
-    @property
-    def learnable_share(self) -> float:
-        """The share of people below which a small network would memorise a code: 2%, or 100 people if that is less."""
-        return min(0.02, 100 / max(self.people, 1))
-
     def common(self, share: float = 0.0, most: int | None = None, domains: Iterable[Domain] = Domain) -> list[str]:
         """The codes that a vocabulary may hold. One of fewer people than the minimum cell count could identify them.
 

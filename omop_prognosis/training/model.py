@@ -101,6 +101,11 @@ class SequenceModel(Model):
         return self.size or (self.size_on_a_gpu if device_type() == "cuda" else "laptop")
 
     @property
+    def tokenizer_settings(self) -> dict[str, Any]:
+        """The tokenizer's name under "use", and its options. A subclass may add defaults of its own."""
+        return {"use": self.default_tokenizer, **self.tokenizer}
+
+    @property
     def shape(self) -> Size:
         """The preset `size`, with the options that override it."""
         preset = self.sizes[self.preset]
@@ -116,7 +121,7 @@ class SequenceModel(Model):
 
     def resolved(self) -> dict[str, Any]:
         found = vars(self.shape) | super().resolved() | {"size": self.preset}
-        found["tokenizer"] = {"use": self.default_tokenizer, **self.tokenizer}
+        found["tokenizer"] = self.tokenizer_settings
         del found["training_arguments"]  # left out if empty, so that earlier releases still open the bundle
         return found | ({"training_arguments": passed} if (passed := self.training_arguments.resolved()) else {})
 
@@ -133,7 +138,7 @@ class SequenceModel(Model):
         # Loading an encoder under a new head is meant, so its warning is noise.
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        tokenizer = registry.build("tokenizer", {"use": self.default_tokenizer, **self.tokenizer})
+        tokenizer = registry.build("tokenizer", self.tokenizer_settings)
         return Recipe(self.shape, tokenizer, self.network(), self.objective(), self.training_arguments)
 
     def pretrain(self, task: Task, folder: Path) -> None:

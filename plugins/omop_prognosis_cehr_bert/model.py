@@ -8,6 +8,7 @@ from omop_prognosis.training import EventTokenizer, MaskedTokens, Network, Pretr
 from omop_prognosis_cehr_bert.networks import CehrBertConfig, CehrBertForPreTraining, CehrBertForSequenceClassification
 
 _CONCEPT_GAIN = 16
+_MOST_CODES = 300
 
 
 class _MaskedTokensAndVisits(MaskedTokens):
@@ -33,6 +34,14 @@ class CehrBert(SequenceModel):
     }
     size_on_a_gpu: ClassVar = "paper"
     default_tokenizer: ClassVar = "cehr"
+
+    @property
+    def tokenizer_settings(self) -> dict[str, Any]:
+        """Unless the paper's size is asked for, only common codes. It would memorise patients by the rare ones."""
+        settings = super().tokenizer_settings
+        return (
+            {"max_codes": _MOST_CODES, **settings} if self.size != "paper" and settings["use"] == "cehr" else settings
+        )
 
     def network(self) -> Network:
         return Network(_config, CehrBertForSequenceClassification)

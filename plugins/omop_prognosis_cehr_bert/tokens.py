@@ -1,8 +1,6 @@
 """`VS events VE gap VS ...` over conditions, procedures and drugs, with each token's time, age and visit."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -67,13 +65,9 @@ class Cehr(Tokenizer):
     """The most tokens in a sequence, or 0 for no limit. The newest are kept."""
     max_codes: int = Field(20_000, ge=1)
     """The most codes in the vocabulary."""
-    least_share: float | None = Field(None, ge=0, le=1)
-    """The share of patients that must have a code, lest it be memorised. By default 100 patients or 2% will do."""
-    as_in_format_3: ClassVar[Mapping[str, Any]] = {"least_share": 0}
 
     def fit(self, timelines: Timelines) -> CehrTokenizer:
-        share = timelines.census.learnable_share if self.least_share is None else self.least_share
-        codes = timelines.census.common(share, self.max_codes, _DOMAINS)
+        codes = timelines.census.common(most=self.max_codes, domains=_DOMAINS)
         return CehrTokenizer(state={"tokens": ["VS", "VE", *_GAPS, *codes], "max_length": self.max_length})
 
     def load(self, folder: Path) -> CehrTokenizer:

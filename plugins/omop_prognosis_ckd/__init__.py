@@ -69,7 +69,7 @@ def register_studies() -> dict[str, dict[str, Any]]:
             "tables": ["by-horizon", "by-lookback"],
             "options": {
                 "proq-bert-paper": {"size": "paper", "pretraining": "masked-tokens"},
-                "cehr-bert": {"size": "paper", "per_horizon": True, "tokenizer": {"least_share": 0}},
+                "cehr-bert": {"size": "paper", "per_horizon": True},
             },
         },
     }

@@ -21,6 +21,7 @@ _VISITS = [f"[{kind.upper()}]" for kind in VISIT_KINDS]
 _EVENT_DOMAINS = [domain for domain in Domain if domain is not Domain.VISIT]
 _PREFIX = 3  # [CLS], gender and age
 _CHANNELS_UP_TO_FORMAT_2 = 11
+_ENOUGH_PATIENTS, _ENOUGH_SHARE = 100, 0.02
 
 
 def _scale(census: Census, name: str) -> list[list[float]]:
@@ -116,7 +117,8 @@ class ProqSeries(Tokenizer):
     def fit(self, timelines: Timelines) -> ProqSeriesTokenizer:
         census = timelines.census
         domains = [domain for domain in _EVENT_DOMAINS if self.labs or domain is not Domain.LAB]
-        share = census.learnable_share if self.least_share is None else self.least_share
+        enough = min(_ENOUGH_SHARE, _ENOUGH_PATIENTS / max(census.people, 1))
+        share = enough if self.least_share is None else self.least_share
         codes = census.common(share, self.max_codes, domains)
         derived = timelines.derived_census.common(share, self.max_derived, domains)
         spans = np.concatenate([[1 / 24], *timelines.map(_spans)])
