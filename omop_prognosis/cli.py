@@ -130,7 +130,10 @@ def run(
     overrides: Overrides = None,
     models: Annotated[str | None, typer.Option(metavar="A,B", help="In place of the study's models.")] = None,
 ) -> None:
-    """Train and evaluate a study's models, and write the report. The same command resumes a broken run."""
+    """Train and evaluate a study's models, and write the report. The same command resumes a broken run.
+
+    On a finished run, it takes more models, other thresholds or more repeats, and fits only what is new.
+    """
     loaded = _study(study, overrides)
     api.run(loaded, cdm, out, site, _listed(models))
     print(f"Report: {out / 'report.html'}")

@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MARKER = "run.json"
-_LOCK = ".lock"
+LOCK = ".lock"
 _NO_ROOM = 64 * 1024
 _OUT_OF_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)]
 
@@ -65,11 +65,20 @@ def read_marker(path: Path) -> dict:
     return marker
 
 
+def remove_files(folder: Path, names: Iterable[str]) -> None:
+    """Remove these files below a folder, and the folders that this empties."""
+    for name in names:
+        with suppress(OSError):  # it is gone, or its folder holds more
+            (folder / name).unlink()
+            os.removedirs((folder / name).parent)
+
+
 class RunFolder:
     """The folder that one command writes to. `run_folder` opens and locks it."""
 
     def __init__(self, path: Path, command: str) -> None:
         self.path, self.command = path, command
+        self.home = path  # where its files will be read, which for a revision is the run that it replaces
         self.patients = path / "patients"
         self.scratch = self.patients / "scratch"  # gone when the command ends
         self.work = self.patients / "work"  # kept until the job has finished, so that it can resume
@@ -87,28 +96,36 @@ class RunFolder:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
+    def files(self) -> list[str]:
+        """Those that `file` has handed out."""
+        return sorted(set(self._ledger.read_text(encoding="utf-8").splitlines())) if self._ledger.exists() else []
+
     def _clear(self) -> None:
         """Remove what an unfinished job wrote, and nothing that its user put beside it."""
-        for name in self._ledger.read_text(encoding="utf-8").splitlines() if self._ledger.exists() else ():
-            with suppress(OSError):  # it is gone, or its folder holds more
-                (self.path / name).unlink()
-                os.removedirs((self.path / name).parent)
+        remove_files(self.path, self.files())
         shutil.rmtree(self.work, ignore_errors=True)
+
+    def _is_for(self, fingerprint: str) -> bool:
+        return (
+            read_marker(self.path)["command"] == self.command
+            and self._fingerprint.exists()
+            and self._fingerprint.read_text(encoding="utf-8") == fingerprint
+        )
+
+    def holds_another(self, fingerprint: str) -> bool:
+        """Whether it holds a finished job with other settings or data, which must not be written over."""
+        marker = read_marker(self.path)
+        return marker["finished"] and marker["command"] != "cohort" and not self._is_for(fingerprint)
 
     def claim(self, fingerprint: str, again: bool = False) -> bool:
         """Take the folder for the job with these settings and data.
 
         False if it holds that job, finished, unless `again`.
         """
-        marker = read_marker(self.path)
-        same = (
-            marker["command"] == self.command
-            and self._fingerprint.exists()
-            and self._fingerprint.read_text(encoding="utf-8") == fingerprint
-        )
+        marker, same = read_marker(self.path), self._is_for(fingerprint)
         if marker["finished"] and same and not again:
             return False
-        if marker["finished"] and not same and marker["command"] != "cohort":
+        if self.holds_another(fingerprint):
             raise UserError(
                 f"{self.path} holds a finished `{marker['command']}` with other settings or data. "
                 "Choose another --out, or delete that folder."
@@ -142,7 +159,7 @@ def run_folder(out: str | Path, command: str) -> Iterator[RunFolder]:
     if is_new:
         folder.mark(finished=False)
     folder.patients.mkdir(mode=0o700, exist_ok=True)
-    lock = FileLock(folder.patients / _LOCK, mode=0o600)
+    lock = FileLock(folder.patients / LOCK, mode=0o600)
     try:
         lock.acquire(blocking=False)
     except Timeout:

@@ -16,6 +16,7 @@ BEFORE = "_before"  # ends the names of those metrics as they were before a reca
 DECISIONS = ("flagged", "sensitivity", "specificity", "ppv", "net_benefit")
 MOVES = ("events_up", "events_down", "non_events_up", "non_events_down")
 RECLASSIFICATION = (*MOVES, "nri_events", "nri_non_events", "net_benefit_difference")
+REPEATED = ("roc_auc", "c_index", "pr_auc", "brier", "calibration_slope", "observed_expected")
 TREAT_ALL = "treat all"
 METRIC_COLUMNS = ["model", "lookback", "horizon", "split", "metric", "value", "low", "high", "note"]
 _PLACE, _RESULT = METRIC_COLUMNS[:4], METRIC_COLUMNS[4:]
@@ -25,6 +26,8 @@ COLUMNS = {
     "subgroups": [*_PLACE, "subgroup", "level", "patients", *_RESULT],
     "thresholds": [*_PLACE, "threshold", *_RESULT, "reference"],
 }
+SPREAD = ["value", "sd", "min", "max"]
+STABILITY_COLUMNS = [*_PLACE, "threshold", "metric", *SPREAD, "repeats", "patients", "note"]
 NEAR_PERFECT = 0.98  # a ROC-AUC from which leakage is likelier than skill
 
 

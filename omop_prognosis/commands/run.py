@@ -2,19 +2,24 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from omop_prognosis.errors import UserError
+from omop_prognosis.evaluation.stability import Repeat
 from omop_prognosis.folder import RunFolder
 from omop_prognosis.pipeline.cohort import LabelledCohort, label_cohort, with_coding
 from omop_prognosis.pipeline.dataset import StudyData, read_study_data
 from omop_prognosis.pipeline.feasibility import leave_out_unfollowed_horizons, require_enough
 from omop_prognosis.pipeline.fitting import Result, choose_best, fit_all, keep_bundle, requirements
+from omop_prognosis.pipeline.kept_fits import KeptFits
 from omop_prognosis.pipeline.outputs import write_cohort, write_study
 from omop_prognosis.pipeline.publish import publish
+from omop_prognosis.pipeline.repeats import fit_repeats, further_splits
+from omop_prognosis.pipeline.revision import complete_revision, revising
 from omop_prognosis.pipeline.seen_patients import set_aside_pretraining_patients
 from omop_prognosis.pipeline.trial import require_valid_options
-from omop_prognosis.pipeline.workspace import PathLike, workspace
+from omop_prognosis.pipeline.workspace import PathLike, fingerprint, workspace
 from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.sharing.run import Run
 from omop_prognosis.sources.site import Site, SiteFile, load_site
@@ -28,6 +33,8 @@ def run(
     study: StudyLike, cdm: PathLike, out: PathLike, site: SiteFile = None, models: Sequence[str] | None = None
 ) -> Run:
     """Train and evaluate a study's models, and write the report. The same call resumes a run that was cut short.
+
+    On a finished run, it takes more models, other thresholds or more repeats, and fits only what is new.
 
     Args:
         study: A built-in study's name, a TOML file, a dict of its keys, or a `Study`.
@@ -51,6 +58,7 @@ def run(
         if leads:
             study, encoders = _with_encoders(study.with_implied_options(names), names, load_site(site))
             with workspace("run", study.catalogue, cdm, out, site) as (view, folder):
+                complete_revision(folder)
                 _run(label_cohort(study, view), folder, names, encoders)
     return Run(Path(out), study.registry)
 
@@ -75,17 +83,30 @@ def _run(cohort: LabelledCohort, folder: RunFolder, names: Sequence[str], encode
     data = read_study_data(cohort, folder.scratch, pretraining=any(study.model(name).pretrains for name in names))
     for fold in cohort.folds():
         require_enough(cohort, fold)
-    if not folder.claim(data.fingerprint(study.to_toml(names), *(one.fingerprint for one in encoders.values()))):
+    further, kept = further_splits(cohort, encoders), KeptFits.of(data, folder, encoders)
+    job = fingerprint(study.to_toml(names), kept.fingerprint)
+    if is_revision := folder.holds_another(job):
+        kept.require_reusable(study.design.models)
+        log.info(f"Revising the finished run in {folder.path}. It stays as it is until the new results are whole.")
+    elif not folder.claim(job):
         log.info(f"{folder.path} already holds this run, finished.")
         return
-    write_cohort(cohort, folder, names, analysed=True)
-    publish_results(data, folder, names, fit_all(data, folder.work, folder.logs, encoders))
+    with revising(folder, job, kept.recorded_files()) if is_revision else nullcontext(folder) as target:
+        write_cohort(cohort, target, names, analysed=True)
+        results = fit_all(data, folder.work, folder.logs, encoders, places=kept.places(data))
+        publish_results(data, target, names, results, fit_repeats(data, further, kept, encoders))
+        kept.record(target, study.design.models)
+    kept.remove_unused()
 
 
-def publish_results(data: StudyData, folder: RunFolder, names: Sequence[str], results: Sequence[Result]) -> None:
-    """Write the bundles, their cards and the report."""
+def publish_results(
+    data: StudyData, folder: RunFolder, names: Sequence[str], results: Sequence[Result], repeats: Sequence[Repeat] = ()
+) -> None:
+    """Write the bundles, their cards and the report. `repeats` are those after the first, which `results` are of."""
     cohort = data.cohort
     bundles, choice = [keep_bundle(result.bundle, folder) for result in results], choose_best(cohort, results)
+    for bundle in bundles:
+        bundle.restate(cohort.study.design)
     folder.facts = vars(choice)
-    publish(data, folder, bundles, [result.scores for result in results], choice)
+    publish(data, folder, bundles, [result.scores for result in results], choice, further=repeats)
     write_study(cohort, folder, names)

@@ -12,6 +12,8 @@ from omop_prognosis.options import Options
 
 STUDY_FORMAT = 4
 COMMON_THRESHOLDS = (0.01, 0.03, 0.05, 0.1, 0.2, 0.4)
+SEEDS = 2**31
+REPORTING_KEYS = ("thresholds", "reference", "repeats", "tables", "description")  # no fit rests on them
 _MOST_THRESHOLDS = 20
 Days = Annotated[float, Field(gt=0, le=73050)]
 ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]  # it names a folder
@@ -88,8 +90,10 @@ class Design(Options):
     """The same for the outcome."""
     split: Split = Split()
     """How people are divided."""
-    seed: int = Field(0, ge=0, lt=2**31)
+    seed: int = Field(0, ge=0, lt=SEEDS)
     """The seed of the split, the training and the resamples."""
+    repeats: int = Field(1, ge=1, le=100)
+    """How many times the split and the training are done, each with the next seed, to show how far results move."""
     censored: Literal["weight", "drop"] = "weight"
     """Whether censoring is allowed for by IPCW, or censored samples are dropped."""
     spacing: Days | None = None

@@ -9,9 +9,9 @@ import pandas as pd
 
 from omop_prognosis.disclosure.counts import far_apart, hidden_parts, is_enough, min_cell_count, rounded_count
 from omop_prognosis.disclosure.thresholds import too_close
-from omop_prognosis.metric_names import AT_THRESHOLD, COUNTS, METRIC_COLUMNS, RANKING, SPLITS, Assessment
+from omop_prognosis.metric_names import AT_THRESHOLD, COUNTS, METRIC_COLUMNS, RANKING, SPLITS, SPREAD, Assessment
 
-_CELL, _NUMBERS = METRIC_COLUMNS[:4], ["value", "low", "high"]
+_CELL = METRIC_COLUMNS[:4]
 _FROM_THE_TABLE = [*AT_THRESHOLD, "net_benefit"]
 # These two list what is safe, so that a new metric is hidden with the counts until someone has thought about it.
 _FREE_OF_THE_PATIENTS = [
@@ -27,9 +27,13 @@ def _small(*counts: pd.Series) -> pd.Series:
     return pd.concat([(count.abs() > 0) & ~is_enough(count.abs()) for count in counts], axis=1).any(axis=1)
 
 
+def _numbers(table: pd.DataFrame) -> list[str]:
+    return [name for name in ("low", "high", *SPREAD) if name in table]
+
+
 def _hide(table: pd.DataFrame, rows: pd.Series, note: str) -> None:
     rows = rows & table["value"].notna()
-    table.loc[rows, _NUMBERS] = np.nan
+    table.loc[rows, _numbers(table)] = np.nan
     _mark(table, rows, note)
 
 
@@ -42,9 +46,9 @@ def _rounded(table: pd.DataFrame, most: int = 4) -> pd.DataFrame:
 
     The C-index is one over at least as many pairs.
     """
-    digits = np.log10((table["events"] * table["non_events"]).clip(lower=100)).astype(int).clip(upper=most)
+    digits = np.log10((table["events"] * table["non_events"]).fillna(0).clip(lower=100)).astype(int).clip(upper=most)
     scale = 10 ** digits.where(table["metric"].isin(["roc_auc", "c_index"]), most)
-    return table.assign(**{name: (table[name] * scale).round() / scale for name in _NUMBERS})
+    return table.assign(**{name: (table[name] * scale).round() / scale for name in _numbers(table)})
 
 
 def publishable(assessment: Assessment) -> Assessment:
@@ -60,6 +64,18 @@ def publishable(assessment: Assessment) -> Assessment:
         _subgroups(assessment.subgroups, cells),
         _thresholds(assessment.thresholds, cells, metrics),
     ).with_columns("suppressed")
+
+
+def publishable_stability(table: pd.DataFrame, metrics: pd.DataFrame) -> pd.DataFrame:
+    """A metric's spread is hidden with its first repeat's value in the published `metrics`, or if any had few events.
+
+    A movement of risks is hidden if it sets few patients apart, as those beyond a centile or across a threshold.
+    """
+    table, keys = table.assign(suppressed=False), [*_CELL, "metric"]
+    is_hidden = table[keys].merge(metrics[[*keys, "suppressed"]], "left")["suppressed"].eq(True)
+    _hide(table, _small(table.events, table.non_events), _FEW)
+    _hide(table, is_hidden.set_axis(table.index) | _small(table.fewest), _REVEALING)
+    return _rounded(table, 3)
 
 
 def _hidden_counts(metrics: pd.DataFrame) -> pd.DataFrame:

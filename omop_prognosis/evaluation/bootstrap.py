@@ -60,7 +60,7 @@ def interval(values: np.ndarray) -> tuple[float, float, float]:
     """The estimate and its 95% interval, which is NaN if over a tenth of the resamples gave no number."""
     value = float(values[0]) if np.isfinite(values[0]) else np.nan
     drawn = values[1:][np.isfinite(values[1:])]
-    if np.isnan(value) or len(drawn) < 0.9 * (len(values) - 1):
+    if np.isnan(value) or len(drawn) < max(1, 0.9 * (len(values) - 1)):
         return value, np.nan, np.nan
     low, high = np.percentile(drawn, [2.5, 97.5])
     return value, float(low), float(high)

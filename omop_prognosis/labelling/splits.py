@@ -83,9 +83,7 @@ def assign(design: Design, selection: Selection) -> pd.DataFrame:
         cut = ~is_test & (labels["days"] > followed)
         labels.loc[cut, "days"] = followed[cut]
         labels.loc[cut, ["status", "cause"]] = "censored", Cause.SPLIT_DATE
-    labels["split"] = np.where(
-        is_test | bool(split.folds), "test", np.where(_validation(design, labels), "validation", "train")
-    )
+    labels["split"] = _split_names(design, labels, is_test)
     if split.use == "site":
         labels["care_site_id"] = labels.groupby("person_id")["care_site_id"].transform("first")
         external = ~at_sites(labels, development_sites(design, labels))
@@ -93,6 +91,17 @@ def assign(design: Design, selection: Selection) -> pd.DataFrame:
         if not external.any():
             log.warning("The cohort has no care site beside the development sites, so nothing is validated externally.")
     return labels
+
+
+def redrawn(design: Design, labels: pd.DataFrame) -> np.ndarray:
+    """The splits that the design's seed gives to samples that are split already. Site and date decide as before."""
+    is_test = (labels["split"] == "test").to_numpy() if design.split.date else drawn_for_testing(design, labels, None)
+    return np.where(labels["split"] == "external", "external", _split_names(design, labels, is_test))
+
+
+def _split_names(design: Design, labels: pd.DataFrame, is_test: np.ndarray) -> np.ndarray:
+    others = np.where(_validation(design, labels), "validation", "train")
+    return np.where(is_test | bool(design.split.folds), "test", others)
 
 
 def _validation(design: Design, people: pd.DataFrame) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A labelled cohort together with its records."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -41,9 +42,15 @@ class StudyData:
 
     def fingerprint(self, *settings: str) -> str:
         """Of the content, so that it holds for a database as for files."""
-        records = [
-            timelines.fingerprint() for timelines in (self.timelines(), self.population) if timelines is not None
-        ]
+        return self.cohort_fingerprint(*settings, self.population_fingerprint)
+
+    @cached_property
+    def population_fingerprint(self) -> str:
+        """Of the records that were read for pre-training, if any were."""
+        return "" if self.population is None else self.population.fingerprint()
+
+    def cohort_fingerprint(self, *settings: str) -> str:
+        """As `fingerprint`, but the same whether or not a model pre-trains."""
         cdm, concepts = self.cohort.cdm, self.cohort.cdm.concepts
         names = {
             *concepts.used,
@@ -53,9 +60,8 @@ class StudyData:
         }
         members = str([sorted(concepts.members(name)) for name in sorted(names & set(concepts.sets))])
         ancestors = str(sorted(self.records.ancestors.items()))
-        return fingerprint(
-            *settings, *records, members, ancestors, self.cohort.labels, self.cohort.attrition().astype(str)
-        )
+        records, attrition = self.timelines().fingerprint(), self.cohort.attrition().astype(str)
+        return fingerprint(*settings, records, members, ancestors, self.cohort.labels, attrition)
 
 
 def read_study_data(cohort: LabelledCohort, scratch: Path | None, pretraining: bool = False) -> StudyData:

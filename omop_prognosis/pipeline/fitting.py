@@ -80,15 +80,22 @@ class Result:
 
 
 def fit_all(
-    data: StudyData, work: Path, logs: Path, encoders: Mapping[str, Bundle], fit: Fit | None = None
+    data: StudyData,
+    work: Path,
+    logs: Path,
+    encoders: Mapping[str, Bundle],
+    fit: Fit | None = None,
+    places: Mapping[str, Path] | None = None,
 ) -> list[Result]:
     """Fit and score every model of the study in every fold. `encoders` are the borrowed ones, by model.
 
-    `fit` stands in for the model's own, where it was trained elsewhere.
+    `fit` stands in for the model's own, where it was trained elsewhere. Each model's finished fits go in its folder
+    among `places`, or else in `work`, and any that are there already are not made again.
     """
     cohort, study = data.cohort, data.cohort.study
     design, needs, folds = study.design, requirements(study), cohort.folds()
-    for name in () if fit else needs:
+    places = places or {name: work / name for name in needs}
+    for name in () if fit else (name for name in needs if not places[name].exists()):
         task = make_task(data, folds[-1], max(design.lookbacks), work / "estimate", {})
         if estimate := study.model(name).estimated_run_time(task, len(folds) * len(design.lookbacks)):
             quicker = " or ".join(f"--set options.{name}.{option}" for option in estimate.quicker)
@@ -103,10 +110,12 @@ def fit_all(
             done: dict[str, tuple[Bundle, pd.DataFrame]] = {}
             for name, needed in needs.items():
                 members = {key: done[key] for key in needed}
-                task = make_task(data, fold, lookback, work / str(number) / name, members, encoders.get(name))
+                shared = work / str(number) / places[name].name
+                task = make_task(data, fold, lookback, shared, members, encoders.get(name))
                 title = design.title(name, lookback) + (f", {fold.name}" if len(folds) > 1 else "")
                 task = replace(task, logs=logs / title)
-                bundle, out_of_fold = done[name] = fitter.fit_or_resume(task, name, title, members)
+                place = places[name] / str(number) / task.scratch.name
+                bundle, out_of_fold = done[name] = fitter.fit_or_resume(task, name, title, members, place)
                 scores = results[name, lookback].scores if number else empty_scores(bundle, cohort.labels.index)
                 fill_scores(scores, bundle, outputs_of(bundle, data.timelines(fold.scored)))
                 results[name, lookback] = Result(bundle, scores, out_of_fold)
@@ -132,10 +141,12 @@ class _Fitter:
     too_few_events: set[float]
     fit: Fit | None
 
-    def fit_or_resume(self, task: Task, name: str, title: str, members: Members) -> tuple[Bundle, pd.DataFrame]:
+    def fit_or_resume(
+        self, task: Task, name: str, title: str, members: Members, place: Path
+    ) -> tuple[Bundle, pd.DataFrame]:
         """The calibrated bundle, and its out-of-fold risks by sample id."""
-        study, saved = self.data.cohort.study, task.scratch / "out_of_fold.npy"
-        folders = Folders(task.scratch / "public", task.scratch / "private", study.registry)
+        study, saved = self.data.cohort.study, place / "out_of_fold.npy"
+        folders = Folders(place / "public", place / "private", study.registry)
         if (folders.public / MANIFEST).exists():
             log.info(f"Resuming with the finished {title}.")
         else:
@@ -143,7 +154,7 @@ class _Fitter:
             began = time.monotonic()
             for stale in (folders.public, folders.private):
                 shutil.rmtree(stale, ignore_errors=True)
-            folders.public.mkdir()
+            folders.public.mkdir(parents=True)
             outputs = np.asarray((self.fit or study.model(name).fit)(task, folders), float)
             if outputs.shape != (len(task.timelines), len(task.horizons)):
                 raise UserError(f"The `fit` of {name} must return a row for each sample and a column for each horizon.")

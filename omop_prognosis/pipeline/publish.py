@@ -8,12 +8,14 @@ import numpy as np
 import pandas as pd
 
 from omop_prognosis.cdm import audit
-from omop_prognosis.disclosure.counts import nothing_hidden
-from omop_prognosis.disclosure.metrics import publishable
+from omop_prognosis.contract.design import Design
+from omop_prognosis.disclosure.counts import nothing_hidden, rounded_count
+from omop_prognosis.disclosure.metrics import publishable, publishable_stability
 from omop_prognosis.evaluation.assess import assess
 from omop_prognosis.evaluation.scores import Scores
+from omop_prognosis.evaluation.stability import Repeat, metrics_by_repeat, stability
 from omop_prognosis.folder import RunFolder, write_csv
-from omop_prognosis.metric_names import COLUMNS, UNSEEN
+from omop_prognosis.metric_names import COLUMNS, METRIC_COLUMNS, STABILITY_COLUMNS, UNSEEN
 from omop_prognosis.pipeline.baseline import baseline_values
 from omop_prognosis.pipeline.data_quality import data_quality, ignored_site_sets, shareable
 from omop_prognosis.pipeline.dataset import StudyData
@@ -36,6 +38,31 @@ def _named_covariates(data: StudyData) -> pd.DataFrame:
     return table.rename(columns=readable(table.columns, cohort.cdm, cohort.study.features.titles))
 
 
+def _predictions(labels: pd.DataFrame, bundles: Sequence[Bundle], scores: Sequence[Scores]) -> pd.DataFrame:
+    samples, tables = labels[["person_id", "cutoff_time", "split"]], []
+    for bundle, one in zip(bundles, (one.for_samples(labels.index) for one in scores), strict=True):
+        is_risk = np.array(one.is_probability) | [not bundle.model.gives_probability(day) for day in bundle.horizons]
+        tables.append(long_form(samples, replace(one, risk=np.where(is_risk, one.risk, np.nan)), bundle.horizons))
+    return pd.concat(tables)
+
+
+def _write_stability(
+    design: Design, repeats: Sequence[Repeat], bundles: Sequence[Bundle], metrics: pd.DataFrame, folder: RunFolder
+) -> tuple[pd.DataFrame | None, pd.DataFrame | None]:
+    """Returns the table as it may be published beside these `metrics`, and as its owner sees it."""
+    if (by_repeat := metrics_by_repeat(design, repeats)).empty:
+        return None, None
+    risks = (_predictions(one.held_out, bundles, one.scores).assign(repeat=at) for at, one in enumerate(repeats, 1))
+    write_patients(pd.concat(risks), folder.file("patients", "repeats.parquet"))
+    write_csv(by_repeat[["repeat", *METRIC_COLUMNS[:6]]], folder.file("patients", "repeats.csv"), digits=15)
+    exact = stability(design, repeats, by_repeat).astype({"patients": "Int64"})
+    public = publishable_stability(exact, metrics)
+    public["patients"] = [count if pd.isna(count) else rounded_count(count) for count in public["patients"]]
+    write_csv(exact[STABILITY_COLUMNS], folder.file("patients", "stability.csv"), digits=15)
+    write_csv(public[STABILITY_COLUMNS], folder.file("stability.csv"))
+    return public, exact
+
+
 def publish(
     data: StudyData,
     folder: RunFolder,
@@ -44,17 +71,16 @@ def publish(
     choice: Choice,
     coverage: pd.DataFrame | None = None,
     with_cards: bool = True,
+    further: Sequence[Repeat] = (),
 ) -> None:
-    """`coverage` is given when the models were developed beforehand, and are being validated."""
+    """`coverage` is given when the models were developed beforehand, and are being validated.
+
+    `further` are a study's repeats after the first.
+    """
     cohort = data.cohort
     design, labels = cohort.study.design, cohort.labels
     scores = [one.for_samples(labels.index) for one in scores]
-    samples = labels[["person_id", "cutoff_time", "split"]]
-    predictions = pd.concat(
-        long_form(samples, replace(one, risk=np.where(bundle.lacks_events, np.nan, one.risk)), design.horizons)
-        for bundle, one in zip(bundles, scores, strict=True)
-    )
-    write_patients(predictions, folder.patients / "predictions.parquet")
+    write_patients(_predictions(labels, bundles, scores), folder.patients / "predictions.parquet")
     write_feature_tables(data, bundles, folder)
 
     log.info("Evaluating.")
@@ -65,6 +91,8 @@ def publish(
     for name in COLUMNS:
         write_csv(getattr(exact, name), folder.patients / f"{name}.csv", digits=15)
         write_csv(getattr(public, name)[COLUMNS[name]], folder.path / f"{name}.csv")
+    repeats = [Repeat(labels, scores), *further] if further else []
+    public_spread, exact_spread = _write_stability(design, repeats, bundles, public.metrics, folder)
     write_provenance(bundles, labels, folder.path)
 
     log.info("Explaining, and writing the report.")
@@ -90,6 +118,8 @@ def publish(
         scores=scores,
         choice=choice,
         results=public,
+        repeats=repeats,
+        stability=public_spread,
         cautions=cohort.cautions,
         empty_sets=audit.empty_sets(cohort.cdm, cohort.selection.outcome_sets),
         is_development_database=cohort.is_development_database,
@@ -102,8 +132,8 @@ def publish(
     with nothing_hidden():
         unhidden = {"attrition": cohort.attrition(analysed=True), "data_quality": shareable(threats)}
         write_csv(unhidden["attrition"].astype({"step": str}), folder.patients / "attrition.csv")
-        reports.write(replace(findings, results=exact, rows=rows, **unhidden))
+        reports.write(replace(findings, results=exact, stability=exact_spread, rows=rows, **unhidden))
     for bundle in bundles if with_cards else ():
         write_card(bundle, findings.attrition, public.metrics, cohort.cautions)
     log.info(findings.summary())
-    log.info(f"The owner's report, with nothing hidden: {folder.patients / 'report.html'}")
+    log.info(f"The owner's report, with nothing hidden: {folder.home / 'patients' / 'report.html'}")

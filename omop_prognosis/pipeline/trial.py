@@ -61,7 +61,7 @@ def try_study(cohort: LabelledCohort, scratch: Path | None) -> Trial:
     models = {name: cohort.study.model(name) for name in needs}
     few = _few_of(cohort)
     data = read_study_data(few, scratch, pretraining=any(model.pretrains for model in models.values()))
-    scale = len(design.lookbacks) * sum(len(fold.development) for fold in folds) / len(few.labels)
+    scale = design.repeats * len(design.lookbacks) * sum(len(fold.development) for fold in folds) / len(few.labels)
     seconds: dict[str, float | None] = {}
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         for name, model in models.items():

@@ -39,6 +39,9 @@ METRIC_NAMES = {
     "nri_events": "NRI, events",
     "nri_non_events": "NRI, non-events",
     "net_benefit_difference": "Gain in net benefit",
+    "risk_change": "Mean change in risk",
+    "risk_change_p95": "95th centile of the change",
+    "flag_change": "Decision differs",
 }
 _DECIMALS = dict.fromkeys(("calibration_slope", "calibration_intercept", "observed_expected"), 2)  # otherwise 3
 _DECIMALS |= dict.fromkeys(("brier", "brier_skill", "brier_none", "brier_sigmoid", "brier_isotonic", "net_benefit"), 4)

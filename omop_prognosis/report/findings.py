@@ -10,6 +10,7 @@ import pandas as pd
 
 from omop_prognosis.contract.labels import Labels
 from omop_prognosis.evaluation.scores import Scores
+from omop_prognosis.evaluation.stability import Repeat
 from omop_prognosis.metric_names import BEFORE, NEAR_PERFECT, UNSEEN, Assessment
 from omop_prognosis.report.attribution import Importance
 from omop_prognosis.report.estimates import estimate
@@ -56,6 +57,8 @@ class Findings:
     cautions: Sequence[str]
     empty_sets: Sequence[str]  # of the outcome
     is_development_database: bool  # in a validation
+    repeats: Sequence[Repeat] = ()  # the first included, if the study has several
+    stability: pd.DataFrame | None = None
 
     @property
     def is_validation(self) -> bool:

@@ -273,6 +273,17 @@ def _decisions(findings: Findings) -> str:
     )
 
 
+def _stability(findings: Findings) -> str:
+    if findings.stability is None:
+        return ""
+    return (
+        f"To assess stability, we drew the random parts of the split and trained the models {len(findings.repeats)} "
+        "times, with different seeds. We give the mean and range of each metric and, for patients who were held out "
+        "more than once, the mean absolute difference between two of their risks. All other results are of the first "
+        "time."
+    )
+
+
 def sentences(findings: Findings) -> dict[str, str]:
     """The methods, by topic."""
     return {
@@ -287,6 +298,7 @@ def sentences(findings: Findings) -> dict[str, str]:
         "missing": _missing_data(findings),
         "evaluation": _evaluation(findings),
         "decisions": _decisions(findings),
+        "stability": _stability(findings),
     }
 
 
@@ -297,6 +309,6 @@ def paragraphs(said: Mapping[str, str]) -> dict[str, str]:
         "Outcome": ("outcome",),
         "Predictors and missing data": ("predictors", "missing"),
         "Models": ("models", "division", "calibration"),
-        "Statistical analysis": ("evaluation", "decisions"),
+        "Statistical analysis": ("evaluation", "decisions", "stability"),
     }
     return {heading: _joined(*(said[topic] for topic in own)) for heading, own in topics.items()}

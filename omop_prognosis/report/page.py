@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from omop_prognosis.disclosure.counts import is_hiding, min_cell_count
 from omop_prognosis.folder import RunFolder, write_csv
-from omop_prognosis.report import figures, flow_chart, methods, tables, threshold_tables
+from omop_prognosis.report import figures, flow_chart, methods, stability, tables, threshold_tables
 from omop_prognosis.report.caveats import caveats
 from omop_prognosis.report.findings import Findings
 from omop_prognosis.report.incidence import cumulative_incidence, incidence_by_risk
@@ -84,6 +84,7 @@ class Reports:
             wanted[f"performance-{split}"] = (partial(performance, findings, split),)
             wanted[f"calibration-{split}"] = (partial(calibration_curves, findings, curves), curves)
             wanted[f"risk-groups-{split}"] = (partial(incidence_by_risk, findings, split),)
+            wanted[f"instability-{split}"] = (partial(stability.instability_plot, findings, split),)
         for one in findings.importance if not is_hiding() else ():
             if one.method == "SHAP":
                 wanted[f"shap-{one.model}"] = (partial(figures.shap_summary, one), None, ["png"])
@@ -105,6 +106,7 @@ class Reports:
             design=findings.study.design,
             shareable=is_hiding(),
             tables=tables,
+            stability=stability,
             threshold_tables=threshold_tables,
             pictures=self._pictures(findings),
             characteristics=characteristics,

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from omop_prognosis.contract.design import REPORTING_KEYS, Design
 from omop_prognosis.contract.models import Fitted, Folders, Model
 from omop_prognosis.contract.registry import Registry
 from omop_prognosis.contract.timelines import Timelines
@@ -113,6 +114,16 @@ class Bundle:
     def update(self, **changes: Any) -> None:
         """Make these `changes` to the manifest, in memory."""
         self.manifest = self.manifest.model_copy(update=changes)
+
+    def restate(self, design: Design) -> None:
+        """Take over the keys of a `design` that no fit rests on, such as its thresholds, and save any change."""
+        models = self.study.design.models
+        wanted = {key: getattr(design, key) for key in REPORTING_KEYS}
+        study = self.study.with_design(**wanted).with_design(models=models)  # which drops another model as reference
+        if study.design != self.study.design:
+            self.study = study
+            (self.folders.public / STUDY).write_text(study.to_toml(models), encoding="utf-8")
+            self.save()
 
     def save(self) -> None:
         """Write the manifest, with the hashes of the files as they now are, less any local path."""

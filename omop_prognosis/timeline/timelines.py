@@ -7,7 +7,6 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
-import xxhash
 
 from omop_prognosis.arrays import starts_of_runs
 from omop_prognosis.cdm.view import CdmView
@@ -22,6 +21,7 @@ from omop_prognosis.timeline.store import Store
 from omop_prognosis.timeline.truncation import Truncation
 
 Result = TypeVar("Result")
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # odd, so that it loses no bit
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,8 +90,8 @@ class StoredTimelines(Timelines):
         return self._store.ancestors
 
     def fingerprint(self) -> str:
-        """Changes whenever any record that a model could see does."""
-        return xxhash.xxh3_128_hexdigest("".join(self.within(None).map(_digest)).encode())
+        """Changes whenever any record that a model could see does, but not with who else was read into the store."""
+        return f"{sum(self.within(None).map(_digest)) % 2**64:016x}"
 
 
 def _in_order(samples: pd.DataFrame) -> pd.DataFrame:
@@ -110,8 +110,22 @@ def _last_times(timeline: Timeline) -> np.ndarray:
     return last
 
 
-def _digest(timeline: Timeline) -> str:
-    digest = xxhash.xxh3_128(" ".join(timeline.codes["name"]).encode())
-    for column in (timeline.samples.to_numpy(), *vars(timeline.events).values(), *vars(timeline.visits).values()):
-        digest.update(np.ascontiguousarray(column).tobytes())
-    return digest.hexdigest()
+def _digest(timeline: Timeline) -> int:
+    """A sum of hashes of rows, which is the same however the samples are divided into batches."""
+    samples, events, visits = timeline.samples, timeline.events, timeline.visits
+    owners = pd.util.hash_pandas_object(samples, index=False).to_numpy()
+    stays = _row_hashes(owners[visits.sample], visits.start, visits.end, visits.kind, visits.concept)
+    records = _row_hashes(
+        owners[events.sample],
+        pd.util.hash_array(timeline.codes["name"].to_numpy(object))[events.code],
+        np.append(stays, np.uint64(0))[events.visit],
+        events.value.astype(np.float32, copy=False).view(np.uint32),
+        *(events.time, events.delay, events.bound, events.value_concept),
+    )
+    return sum(int(hashes.sum()) for hashes in (owners, stays, records))
+
+
+def _row_hashes(first: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    for column in others:
+        first = first * _MULTIPLIER + column.astype(np.uint64)
+    return pd.util.hash_array(first)
