@@ -258,8 +258,11 @@ def _in_the_next_format(settings: dict[str, Any], registry: Registry) -> dict[st
 
 
 def _still_applying(base: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any]:
-    """What is left of inherited thresholds and of the reference, once a `change` sets other horizons or models."""
+    """What is left of inherited keys, once a `change` sets other horizons or models, or another cohort or outcome."""
     left: dict[str, Any] = {}
+    for old, new in ((base.get(kind), change.get(kind)) for kind in ("cohort", "outcome")):
+        if isinstance(old, Mapping) and isinstance(new, Mapping) and new.get("use", old.get("use")) != old.get("use"):
+            left["description"] = ""  # or reports and cards would say that something else is predicted
     if isinstance(table := base.get("thresholds"), dict) and isinstance(days := change.get("horizons"), list | tuple):
         left["thresholds"] = {day: risks for day, risks in table.items() if day_key(day) in map(day_key, days)}
     if isinstance(models := change.get("models"), list | tuple) and base.get("reference") not in models:

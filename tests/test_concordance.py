@@ -1,6 +1,7 @@
 """The C-index and the smooth calibration curve, against other implementations and a published value."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import omop_prognosis as op
@@ -58,14 +59,28 @@ def test_the_c_index_refuses_bad_input_and_is_nan_without_events():
 
 
 @pytest.mark.slow
-def test_kfre_has_its_published_harrells_c_in_leicester(tmp_path):
+def test_in_leicester_kfre_has_its_published_harrells_c_and_the_regressions_stand_beside_it(tmp_path):
     """Major et al., PLoS Med 2019;16:e1002955, at five years, over both sites and with death censoring."""
-    study = op.load_study(shared("data/ckd-leicester.toml"), {"models": ["kfre"], "horizons": [1825], "resamples": 20})
-    run = op.run(study, shared("data/ckd_leicester"), tmp_path)
-    rows = run.predictions.merge(run.labels)
+    predictors = [{"name": "age", "per": 10}, "sex", {"name": "egfr", "per": 5}, {"name": "uacr", "log": True}]
+    keys = {"horizons": [1825], "resamples": 20, "features": {"use": "named", "predictors": predictors}}
+    study = op.load_study(shared("data/ckd-leicester.toml"), keys)
+    run = op.run(study, shared("data/ckd_leicester"), tmp_path, models=["cox", "fine-gray", "kfre"])
+    rows = run.predictions.query("model == 'kfre'").merge(run.labels)
     assert len(rows) == 29_745
     assert 0.909 <= op.concordance_index(op.Labels.of(rows), rows["risk"], 1825, "harrell") <= 0.938
-    assert "It is not calibrated: its risks are too high on average" in report_of(run)  # it takes no account of death
+
+    found = run.metrics.query("split == 'external'").set_index(["metric", "model"])
+    assert found["value"]["c_index"].between(0.9, 0.93).sum() == 3
+    assert found["high"]["observed_expected", "kfre"] < 1  # it takes no account of death
+    assert found["value"]["observed_expected"][["cox", "fine-gray"]].between(0.9, 1.1).all()
+    report, terms = report_of(run), pd.read_csv(tmp_path / "tables/coefficients.csv").set_index(["model", "term"])
+    assert "Reclassification against kfre" in report
+    assert "The predictors of cox and fine-gray were these: age, per 10; male; eGFR" in report
+    for model, ratio in (("cox", "Cause-specific"), ("fine-gray", "Subdistribution")):
+        # Each interval is on the same side of no effect as the equation's own coefficient.
+        assert np.sign(terms.loc[model][["low", "high"]][:4]).sum(axis=1).tolist() == [-2, 2, -2, 2]
+        age = np.exp(terms["coefficient"][model, "age, per 10"])
+        assert f"{model} Term {ratio} hazard ratio Coefficient age, per 10 {age:.2f} (" in report
 
 
 def test_the_smooth_calibration_curve_matches_statsmodels():

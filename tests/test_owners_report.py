@@ -153,7 +153,7 @@ def test_a_model_keeps_its_colour_in_every_figure(run):
 
 
 def test_coefficients_are_shown_as_ratios_under_their_names(run):
-    assert "Hazard ratio Coefficient eGFR, last 0.500 (0.368 to 0.607) -0.693 (-1.00 to -0.500)" in report_of(run)
+    assert "Hazard ratio Coefficient eGFR, last 0.50 (0.37 to 0.61) -0.69 (-1.00 to -0.50)" in report_of(run)
     assert all("<script>" not in path.read_text() for path in run.path.rglob("report.html"))
     assert pd.read_csv(run.path / "tables/coefficients.csv")["term"].tolist() == ["eGFR, last", f"'{HOSTILE}"]
 

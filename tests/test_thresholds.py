@@ -46,6 +46,12 @@ def test_the_kidney_studies_have_thresholds_that_follow_their_horizons_and_model
     assert op.load_study(tmp_path / "study.toml").design.thresholds == {"730": (0.1, 0.4)}
 
 
+def test_a_description_is_not_inherited_for_another_outcome():
+    assert op.load_study("ckd", ["outcome.decline=0.4"]).design.description.startswith("Kidney failure")
+    assert not op.load_study("ckd", ["outcome.use=death"]).design.description
+    assert op.load_study("ckd", ["description=Death.", "outcome.use=death"]).design.description == "Death."
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -124,21 +130,40 @@ def counts_given_back(public):
 @pytest.mark.parametrize("seed", range(4))
 def test_no_small_count_comes_from_thresholds_or_from_their_differences(seed):
     labels, risk = world(2500, seed, lost=1e9)
-    risks = {"a": risk, "twin": noisy(risk, 0.01, seed), "b": noisy(risk, 1, seed)}
+    risks = {"a": risk, "twin": 1.01 * risk.clip(max=0.99), "b": noisy(risk, 1, seed)}
     thresholds = [0.02, 0.1, 0.101, 0.2, 0.2995, 0.4, 0.8]
     exact = assessed(labels, risks, thresholds=thresholds, horizons=[0.9, 1])
     known = list(counts_given_back(publishable(exact)))
     assert {kind for _, _, threshold, kind, _ in known if threshold > 0} == {"flagged", "cases", "non-cases", "moved"}
+
+    def patients(horizon, model, threshold, kind, _):
+        case = labels.case(horizon)
+        flagged = risks[model] >= (threshold if threshold > 0 else 0.3)
+        among = {"cases": case, "non-cases": ~case}.get(kind, True)
+        if kind == "moved":
+            moved = [flagged & (risks["a"] < threshold), ~flagged & (risks["a"] >= threshold)]
+            return [side & way for side in (case, ~case) for way in moved]
+        return [among & side for side in (flagged, ~flagged)[:: -1 if kind == "non-cases" else 1]]
 
     def gaps(known):
         yield from (counts for *_, counts in known)
         for one, other in combinations(known, 2):
             related = one[1] == other[1] or (one[0] == other[0] and min(one[2], other[2]) > 0)
             if one[3] == other[3] and related and max(one[2], other[2]) > 0:
-                yield np.abs(one[4] - other[4])
+                cells = zip(patients(*one), patients(*other), strict=True)
+                yield np.abs(one[4] - other[4]) * [(a >= b).all() or (a <= b).all() for a, b in cells]
 
     assert not any(((gap > 0) & (gap < 10)).any() for gap in gaps(known))
     assert any(((gap > 0) & (gap < 10)).any() for gap in gaps(list(counts_given_back(exact))))
+
+
+def test_a_small_net_difference_between_two_models_is_shown_and_a_small_group_is_not():
+    labels, risk = world(2500, 0, lost=1e9)
+    above, below = (np.flatnonzero(labels.case(1) & side) for side in (risk >= 0.2, risk < 0.2))
+    risks = {name: risk.copy() for name in ("a", "swapped", "nested")}
+    risks["swapped"][above[:15]], risks["swapped"][below[:12]], risks["nested"][above[-3:]] = 0.1, 0.25, 0.1
+    public = publishable(assessed(labels, risks, own=0.6, thresholds=[0.2])).thresholds
+    assert set(public.query("metric == 'sensitivity'").dropna(subset="value")["model"]) == {"a", "swapped"}
 
 
 def test_the_c_index_is_as_coarse_as_roc_auc_and_is_hidden_with_the_events():

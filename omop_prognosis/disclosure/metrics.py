@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from omop_prognosis.disclosure.counts import far_apart, hidden_parts, is_enough, min_cell_count, rounded_count
+from omop_prognosis.disclosure.quantiles import significant
 from omop_prognosis.disclosure.thresholds import too_close
 from omop_prognosis.metric_names import AT_THRESHOLD, COUNTS, METRIC_COLUMNS, RANKING, SPLITS, SPREAD, Assessment
 
@@ -75,7 +76,9 @@ def publishable_stability(table: pd.DataFrame, metrics: pd.DataFrame) -> pd.Data
     is_hidden = table[keys].merge(metrics[[*keys, "suppressed"]], "left")["suppressed"].eq(True)
     _hide(table, _small(table.events, table.non_events), _FEW)
     _hide(table, is_hidden.set_axis(table.index) | _small(table.fewest), _REVEALING)
-    return _rounded(table, 3)
+    is_centile = table["metric"] == "risk_change_p95"  # an exact one is some patient's own
+    table.loc[is_centile, "value"] = significant(table["value"][is_centile].to_numpy(), 2)
+    return _rounded(table)
 
 
 def _hidden_counts(metrics: pd.DataFrame) -> pd.DataFrame:

@@ -10,6 +10,7 @@ import numpy as np
 
 from omop_prognosis.contract.labels import Labels
 from omop_prognosis.disclosure.counts import is_small
+from omop_prognosis.disclosure.thresholds import Cell
 from omop_prognosis.evaluation.bootstrap import Resamples, analysed, interval
 from omop_prognosis.evaluation.kernels import Estimates
 from omop_prognosis.evaluation.scores import Scores
@@ -99,4 +100,9 @@ class Group:
         sides = [*flags, self.labels.case(self.horizon)] if by_outcome else flags
         cell = np.ravel_multi_index([side.astype(int) for side in sides], [2] * len(sides))
         masks = [rows & (cell == number) for number in range(2 ** len(sides))]
-        return {"cells": tuple(int(mask.sum()) for mask in masks), "small_cell": is_small(*map(self.count, masks))}
+        return {"cells": tuple(map(self._as_bits, masks)), "small_cell": is_small(*map(self.count, masks))}
+
+    def _as_bits(self, mask: np.ndarray) -> Cell:
+        marked = np.zeros(self.rows.max(initial=0) + 1, bool)
+        marked[self.rows[mask]] = True
+        return Cell(int.from_bytes(np.packbits(marked, bitorder="little").tobytes(), "little"))

@@ -86,14 +86,15 @@ def fit_all(
     encoders: Mapping[str, Bundle],
     fit: Fit | None = None,
     places: Mapping[str, Path] | None = None,
+    folds: Sequence[splits.Fold] = (),
 ) -> list[Result]:
-    """Fit and score every model of the study in every fold. `encoders` are the borrowed ones, by model.
+    """Fit and score every model of the study in every fold, or in these `folds`.
 
-    `fit` stands in for the model's own, where it was trained elsewhere. Each model's finished fits go in its folder
-    among `places`, or else in `work`, and any that are there already are not made again.
+    `encoders` are the borrowed ones, by model. `fit` stands in for the model's own, where it was trained elsewhere.
+    Each model's finished fits go in its folder among `places`, or else in `work`, and none is made twice.
     """
     cohort, study = data.cohort, data.cohort.study
-    design, needs, folds = study.design, requirements(study), cohort.folds()
+    design, needs, folds = study.design, requirements(study), folds or cohort.folds()
     places = places or {name: work / name for name in needs}
     for name in () if fit else (name for name in needs if not places[name].exists()):
         task = make_task(data, folds[-1], max(design.lookbacks), work / "estimate", {})

@@ -17,6 +17,7 @@ from omop_prognosis.evaluation.stability import Repeat, metrics_by_repeat, stabi
 from omop_prognosis.folder import RunFolder, write_csv
 from omop_prognosis.metric_names import COLUMNS, METRIC_COLUMNS, STABILITY_COLUMNS, UNSEEN
 from omop_prognosis.pipeline.baseline import baseline_values
+from omop_prognosis.pipeline.cohort import LabelledCohort
 from omop_prognosis.pipeline.data_quality import data_quality, ignored_site_sets, shareable
 from omop_prognosis.pipeline.dataset import StudyData
 from omop_prognosis.pipeline.feature_table import write_feature_tables
@@ -29,13 +30,24 @@ from omop_prognosis.report.page import Reports
 from omop_prognosis.report.people import subgroups_of
 from omop_prognosis.sharing.bundle import Bundle
 from omop_prognosis.sharing.provenance import write_provenance
+from omop_prognosis.tabular.model import FittedTabular
 
 log = logging.getLogger(__name__)
+_MOST_PREDICTORS_LISTED = 20
 
 
 def _named_covariates(data: StudyData) -> pd.DataFrame:
     table, cohort = data.covariates(), data.cohort
     return table.rename(columns=readable(table.columns, cohort.cdm, cohort.study.features.titles))
+
+
+def _few_predictors(bundles: Sequence[Bundle], cohort: LabelledCohort) -> dict[str, list[str]]:
+    fits = {bundle.name: bundle.fitted for bundle in bundles if isinstance(bundle.fitted, FittedTabular)}
+    return {
+        name: list(readable(columns, cohort.cdm, cohort.study.features.titles).values())
+        for name, fitted in fits.items()
+        if 0 < len(columns := [*fitted.columns, *fitted.screened]) <= _MOST_PREDICTORS_LISTED
+    }
 
 
 def _predictions(labels: pd.DataFrame, bundles: Sequence[Bundle], scores: Sequence[Scores]) -> pd.DataFrame:
@@ -109,6 +121,7 @@ def publish(
         subgroups=subgroups,
         baseline=baseline_values(data, bundles),
         terms=readable(terms, cohort.cdm, cohort.study.features.titles),
+        predictors=_few_predictors(longest, cohort),
         features=_named_covariates(data) if "by-outcome" in design.tables else None,
         attrition=cohort.attrition(analysed=True),
         rows=rounded_rows(rows),

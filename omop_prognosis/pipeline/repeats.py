@@ -48,6 +48,9 @@ def fit_repeats(
             data = replace(first, cohort=cohort)
         else:  # only those whom the first split may pre-train on have been read
             data = read_study_data(cohort, folder.scratch, pretraining=True)
-        results = fit_all(data, folder.work, folder.logs / f"repeat {number}", encoders, places=kept.places(data))
+        folds, logs = cohort.folds(), folder.logs / f"repeat {number}"
+        if len(folds) > 1 and "external" not in set(cohort.labels["split"]):
+            folds.pop()  # the final fit of a cross-validation would then score nobody that it had not seen
+        results = fit_all(data, folder.work, logs, encoders, places=kept.places(data), folds=folds)
         repeats.append(Repeat(cohort.labels, [result.scores for result in results]))
     return repeats

@@ -61,5 +61,7 @@ def estimate(rows: pd.DataFrame | Mapping[str, Any], in_percent: bool = False) -
     scale, digits, sign = 1, _DECIMALS.get(row["metric"].removesuffix(BEFORE), 3), ""
     if in_percent and row["metric"] in _SHARES:
         scale, digits, sign = 100, 1, "%"
+    if "minus" in row and any(0 < abs(row[part]) < 0.0005 for part in ("low", "high")):
+        digits = 4  # or it would not show which side of zero a difference is on
     value, *limits = (f"{scale * row[part]:z.{digits}f}" for part in ("value", "low", "high") if pd.notna(row[part]))
     return f"{value}{sign} ({limits[0]} to {limits[1]})" if len(limits) == 2 else value + sign

@@ -130,7 +130,7 @@ def shap_summary(one: Importance) -> Figure:
     axes.set_yticks(range(len(one.mean)), list(map(short, one.mean.index)))
     axes.axvline(0, **GUIDE)
     axes.set(title=one.model, xlabel="SHAP value (right: higher risk)", ylim=(len(one.mean), -1))
-    figure.colorbar(dots, label="the feature's value, low to high (grey: missing)", ticks=[])
+    figure.colorbar(dots, label="value, low to high\n(grey: missing)", ticks=[])
     return figure
 
 

@@ -57,6 +57,7 @@ class Findings:
     cautions: Sequence[str]
     empty_sets: Sequence[str]  # of the outcome
     is_development_database: bool  # in a validation
+    predictors: Mapping[str, Sequence[str]]  # of each model that has few enough to list, by their readable names
     repeats: Sequence[Repeat] = ()  # the first included, if the study has several
     stability: pd.DataFrame | None = None
 

@@ -134,7 +134,11 @@ def _missing_data(findings: Findings) -> str:
 def _predictors(findings: Findings) -> str:
     lookbacks = sorted({one.lookback for one in findings.scores})
     pretrained = {bundle.name: None for bundle in findings.bundles if bundle.model.pretrains}
+    readers: dict[str, list[str]] = {}
+    for name, predictors in findings.predictors.items():
+        readers.setdefault("; ".join(predictors), []).append(name)
     return _joined(
+        *(f"The predictors of {listed(names)} were these: {predictors}." for predictors, names in readers.items()),
         f"To score a sample, a model saw records from the {' or '.join(map(format_days, lookbacks))} before its "
         "cutoff, earlier history where the feature set asks for it, and nothing after the cutoff.",
         pretrained

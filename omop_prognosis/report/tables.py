@@ -91,16 +91,18 @@ def coefficients(findings: Findings) -> pd.DataFrame:
 def ratios(terms: pd.DataFrame) -> pd.DataFrame:
     """One model's `coefficients`, as ratios and on the log scale."""
 
-    def with_limits(numbers: np.ndarray) -> str:
-        value, low, high = (f"{number:z#.{3 + (abs(number - 1) < 0.1)}g}".rstrip(".") for number in numbers)
-        return value if np.isnan(numbers).any() else f"{value} ({low} to {high})"
+    def with_limits(numbers: np.ndarray, no_effect: float) -> str:
+        """All to the same decimals, which are enough for two figures of the interval's width, or else of the effect."""
+        has_limits = not np.isnan(numbers).any()
+        scale = min(numbers[2] - numbers[1] if has_limits else abs(numbers[0] - no_effect), 1) or 1
+        value, low, high = (f"{number:z.{np.clip(1 - int(np.floor(np.log10(scale))), 2, 8)}f}" for number in numbers)
+        return f"{value} ({low} to {high})" if has_limits else value
 
     logs = terms[_LIMITS].to_numpy()
     with np.errstate(over="ignore"):
-        columns = {" or ".join(terms["ratio"].unique()): np.exp(logs), "coefficient": logs}
-    return pd.DataFrame(
-        {"term": list(terms["term"])} | {name: list(map(with_limits, rows)) for name, rows in columns.items()}
-    )
+        exponentials = [with_limits(row, 1) for row in np.exp(logs)]
+    columns = {"term": list(terms["term"]), " or ".join(terms["ratio"].unique()): exponentials}
+    return pd.DataFrame(columns | {"coefficient": [with_limits(row, 0) for row in logs]})
 
 
 def differences(findings: Findings, split: str) -> pd.DataFrame:

@@ -198,7 +198,7 @@ def _by_cause(fit: Settings, names: Sequence[str]) -> list[tuple[list[Settings],
 
 
 class Cox(_ProportionalHazards):
-    """Cox regression. A competing event gets a model of its own, and the two together give the cumulative incidence."""
+    """Cox regression, with a second cause-specific model for any competing event, to give the cumulative incidence."""
 
     def _likelihoods(self, data: TrainingData) -> dict[str, PartialLikelihood]:
         labels = data.labels
