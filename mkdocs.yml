@@ -24,6 +24,7 @@ nav:
       - Choose a model: models.md
       - Regression and named predictors: regression.md
       - Read the results: evaluation.md
+      - Add to a finished run: revising.md
       - Validate a model: validating.md
       - Pool several sites: pooling.md
       - Predict: predicting.md
