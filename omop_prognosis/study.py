@@ -93,6 +93,14 @@ class Study:
                 options[name] = {**options.get(name, {}), **implied}
         return self.with_design(options=options)
 
+    def with_training_arguments_of(self, models: Collection[str]) -> "Study":
+        """The same study, less the `training_arguments` of any model but these `models`, which nothing would read."""
+        options = {
+            name: {key: value for key, value in given.items() if key != "training_arguments" or name in models}
+            for name, given in self.design.options.items()
+        }
+        return self.with_design(options=options)
+
     def with_definitions(self, used: Collection[str]) -> "Study":
         """The study to store, which no change in a plugin's catalogue can alter.
 

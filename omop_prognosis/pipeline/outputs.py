@@ -37,13 +37,8 @@ def write_patients(table: pd.DataFrame, path: Path) -> None:
 
 def write_study(cohort: LabelledCohort, folder: RunFolder, models: Collection[str] = ()) -> None:
     """Write the study, with the concept sets and labs that it has used so far."""
-    study = cohort.stored_study()
     # Only a model that is built checks these, and leaves out the private ones, so the others' must not be written.
-    options = {
-        name: {key: value for key, value in given.items() if key != "training_arguments" or name in models}
-        for name, given in study.design.options.items()
-    }
-    text = study.with_design(options=options).to_toml(models)
+    text = cohort.stored_study().with_training_arguments_of(models).to_toml(models)
     (folder.path / "study.toml").write_text(without_local_paths(text), encoding="utf-8")
 
 

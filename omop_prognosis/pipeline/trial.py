@@ -42,7 +42,9 @@ class _SequenceModel(Protocol):
 def require_valid_options(study: Study) -> None:
     """Build every plugin that the study names or has options for, so that a mistake shows before any work."""
     _ = study.cohort, study.outcome, study.features
-    for name in dict.fromkeys([*requirements(study), *study.design.options]):
+    needed = requirements(study)
+    study = study.with_training_arguments_of(needed)
+    for name in dict.fromkeys([*needed, *study.design.options]):
         if isinstance(model := study.model(name), _SequenceModel):
             model.recipe(study.registry)  # which builds its tokenizer
 
