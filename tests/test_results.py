@@ -74,11 +74,12 @@ def test_a_borrowed_encoders_patients_are_never_tested(split, tmp_path):
     encoder = op.pretrain(plan, cdm, tmp_path / "my encoder")
     seen = pd.read_parquet(encoder / "patients/pretraining.parquet")["person_id"]
     borrowing = {"options.proq-bert": {"encoder": str(encoder), "hidden": 64}, "split": split, "seed": 0}
-    borrowing = op.load_study(plan, borrowing)
+    borrowing = op.load_study(plan, borrowing | {"repeats": 2})
     drawn = op.cohort(borrowing, cdm, tmp_path / "labels").query("split == 'test'")["person_id"]
     run = op.run(borrowing, cdm, tmp_path / "run")
     assert set(run.predictions.query("split == 'test'")["person_id"]) == set(drawn) - set(seen)
     assert f"pre-trained on {drawn.isin(seen).sum()} of the patients drawn for testing" in report_of(run)
+    assert not pd.read_parquet(run.path / "patients/repeats.parquet")["person_id"].isin(seen).any()
     assert "hidden 16" in report_of(run)
     assert not any(b"my encoder" in path.read_bytes() for path in run.path.rglob("*.*") if path.is_file())
 

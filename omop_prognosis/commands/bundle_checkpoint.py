@@ -1,5 +1,6 @@
 """`bundle-checkpoint`: from a user's own `Trainer` script to a bundle."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +29,8 @@ from omop_prognosis.sharing.run import Run
 from omop_prognosis.sources.site import SiteFile
 from omop_prognosis.study import load_study
 from omop_prognosis.training.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
 
 
 def bundle_checkpoint(
@@ -66,6 +69,8 @@ def bundle_checkpoint(
         raise UserError(
             "One checkpoint cannot be cross-validated. Tokenize with a split that has no `folds`, and train again."
         )
+    if trained.head and study.design.repeats > 1:
+        log.warning("One checkpoint cannot be trained again, so the study's `repeats` are left out.")
     study, name = replace(trained.study, coding=origin.coding), trained.study.design.models[0]
     # The script may have started from the weights of the bundle that lent its tokenizer.
     lenders = {name: lender} if (lender := origin.bundle(study.registry)) else {}

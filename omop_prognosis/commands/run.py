@@ -108,5 +108,5 @@ def publish_results(
     for bundle in bundles:
         bundle.restate(cohort.study.design)
     folder.facts = vars(choice)
-    publish(data, folder, bundles, [result.scores for result in results], choice, further=repeats)
+    publish(data, folder, bundles, [result.scores for result in results], choice, repeats)
     write_study(cohort, folder, names)

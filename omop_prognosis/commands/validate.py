@@ -88,7 +88,7 @@ def validate(
                 bundle = bundles[position] = _recalibrated(bundle, outputs, cohort, folder)
             scores.append(replace(empty_scores(bundle, cohort.labels.index), before=before))
             fill_scores(scores[-1], bundle, outputs)
-        publish(data, folder, bundles, scores, choice, findings, with_cards=recalibrate)
+        publish(data, folder, bundles, scores, choice, coverage=findings, with_cards=recalibrate)
     return Run(Path(out), study.registry)
 
 

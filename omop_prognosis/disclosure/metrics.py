@@ -76,6 +76,7 @@ def publishable_stability(table: pd.DataFrame, metrics: pd.DataFrame) -> pd.Data
     is_hidden = table[keys].merge(metrics[[*keys, "suppressed"]], "left")["suppressed"].eq(True)
     _hide(table, _small(table.events, table.non_events), _FEW)
     _hide(table, is_hidden.set_axis(table.index) | _small(table.fewest), _REVEALING)
+    table["repeats"] = table["repeats"].mask(table["suppressed"])  # how many had any event hints at how few there are
     is_centile = table["metric"] == "risk_change_p95"  # an exact one is some patient's own
     table.loc[is_centile, "value"] = significant(table["value"][is_centile].to_numpy(), 2)
     return _rounded(table)

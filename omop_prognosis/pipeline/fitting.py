@@ -98,7 +98,7 @@ def fit_all(
     places = places or {name: work / name for name in needs}
     for name in () if fit else (name for name in needs if not places[name].exists()):
         task = make_task(data, folds[-1], max(design.lookbacks), work / "estimate", {})
-        if estimate := study.model(name).estimated_run_time(task, len(folds) * len(design.lookbacks)):
+        if estimate := study.model(name).estimated_run_time(task, design.repeats * len(folds) * len(design.lookbacks)):
             quicker = " or ".join(f"--set options.{name}.{option}" for option in estimate.quicker)
             log.warning(
                 f"{name} will take up to about {estimate.seconds / 3600:,.2f} hours on this machine. To make it "

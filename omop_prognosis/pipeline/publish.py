@@ -81,9 +81,9 @@ def publish(
     bundles: Sequence[Bundle],
     scores: Sequence[Scores],
     choice: Choice,
+    further: Sequence[Repeat] = (),
     coverage: pd.DataFrame | None = None,
     with_cards: bool = True,
-    further: Sequence[Repeat] = (),
 ) -> None:
     """`coverage` is given when the models were developed beforehand, and are being validated.
 

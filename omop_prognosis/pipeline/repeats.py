@@ -21,11 +21,12 @@ log = logging.getLogger(__name__)
 
 
 def further_splits(cohort: LabelledCohort, encoders: Mapping[str, Bundle]) -> list[LabelledCohort]:
-    """The same patients as each repeat but the first divides them. It refuses a split that cannot be trained on."""
+    """The cohort as it is split in each repeat after the first. A split that cannot be trained on is refused."""
     design, found = cohort.study.design, []
     for number in range(1, design.repeats):
+        seed, to_come = (design.seed + number) % SEEDS, design.repeats - number  # for estimates of the time left
         # `max_missing` has left its patients out already, and every repeat must have the same ones.
-        study = cohort.study.with_design(seed=(design.seed + number) % SEEDS, max_missing=None)
+        study = cohort.study.with_design(seed=seed, repeats=to_come, max_missing=None)
         labels = cohort.labels.assign(split=splits.redrawn(study.design, cohort.labels))
         found.append(LabelledCohort(study, cohort.cdm, copy.deepcopy(cohort.selection), labels))
         try:

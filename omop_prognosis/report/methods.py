@@ -120,7 +120,8 @@ def _missing_data(findings: Findings) -> str:
         elif imputation == "none":
             sentence = "No values were imputed for {}."
         elif imputation:
-            sentence = f"For {{}}, missing values were filled in by {imputation} imputation."
+            flags = ", with an indicator for each predictor that many lacked" * (imputation == "median")
+            sentence = f"For {{}}, missing values were filled in by {imputation} imputation{flags}."
         else:
             continue
         said.setdefault(sentence, {})[bundle.name] = None

@@ -6,6 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from omop_prognosis.disclosure.counts import is_hiding
+from omop_prognosis.disclosure.quantiles import significant
 from omop_prognosis.evaluation.stability import held_out_risks
 from omop_prognosis.metric_names import REPEATED
 from omop_prognosis.report import figures
@@ -27,7 +28,7 @@ def _rows(findings: Findings, split: str, horizon: float) -> list[tuple[str, lis
 
 def _with_range(row: dict[str, Any], repeats: int) -> str:
     text = estimate(row | {"low": row["min"], "high": row["max"]})
-    return text if row["repeats"] == repeats or pd.isna(row["value"]) else f"{text}, in {row['repeats']} of them"
+    return text if row["repeats"] == repeats or pd.isna(row["value"]) else f"{text}, in {row['repeats']:g} of them"
 
 
 def results(findings: Findings, split: str) -> pd.DataFrame:
@@ -42,9 +43,10 @@ def results(findings: Findings, split: str) -> pd.DataFrame:
 
 
 def _movement(row: dict[str, Any]) -> tuple[str, str]:
-    is_flag = row["metric"] == "flag_change"
-    name = METRIC_NAMES[row["metric"]] + (f" at {format_risk(row['threshold'])}" if is_flag else "")
-    return name, estimate(row) if pd.isna(row["value"]) else f"{100 * row['value']:.1f}{'%' if is_flag else ' points'}"
+    name, unit = METRIC_NAMES[row["metric"]], " points"
+    if row["metric"] == "flag_change":
+        name, unit = f"{name} at {format_risk(row['threshold'])}", "%"
+    return name, estimate(row) if pd.isna(row["value"]) else f"{significant(100 * row['value'], 2):g}{unit}"
 
 
 def movements(findings: Findings, split: str) -> pd.DataFrame:
