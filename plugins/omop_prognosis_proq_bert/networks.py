@@ -29,6 +29,7 @@ from omop_prognosis.training import (
 from omop_prognosis_proq_bert.channels import CHANNELS
 
 _ORDER_GAIN = 8  # a product of two small embeddings would otherwise grow too slowly to be found
+_ORDER_SHRINKAGE = 1.0  # pairs of codes are many, and the order of most is noise
 # Each bends the line of one channel: its name, the side that counts, and the knot.
 _HINGES = [
     *((name, side, knot) for name in ("last", "mean") for side, knot in ((1, 1), (-1, 1), (1, 0))),
@@ -104,10 +105,13 @@ class SeriesEmbeddings(GivenEmbeddings):
     @torch.no_grad()
     def shrink(self, learning_rate: float) -> None:
         """A group-lasso step. Codes and numbers that predict nothing fade out, as a tree would never split on them."""
-        tables = [self.value_embeddings.weight, self.word_embeddings.weight[self.config.first_code_id :]]
-        for rows in [*tables, self.order_embeddings.weight] if self.config.reads_order else tables:
+        codes = self.word_embeddings.weight[self.config.first_code_id :]
+        tables = [(self.value_embeddings.weight, self.config.shrinkage), (codes, self.config.shrinkage)]
+        if self.config.reads_order:
+            tables.append((self.order_embeddings.weight, _ORDER_SHRINKAGE))
+        for rows, shrinkage in tables:
             length = rows.norm(dim=1, keepdim=True).clamp(min=1e-9)
-            rows *= (1 - self.config.shrinkage * learning_rate / length).clamp(min=0)
+            rows *= (1 - shrinkage * learning_rate / length).clamp(min=0)
 
 
 def _pooled_outputs(bert: Any, *series: torch.Tensor | None, **wanted: bool) -> BaseModelOutputWithPooling:
