@@ -146,7 +146,7 @@ def test_a_teacher_is_kept_and_each_repeat_pretrains_on_its_own_training_patient
         op.run(plan, cdm, tmp_path / "run", models=["last-egfr", *models])
         assert fitted_in(caplog) == fitted
     later = clinic.lab(HEMOGLOBIN, 9, days=21).write(tmp_path / "later")
-    with pytest.raises(op.UserError, match="a change in the records that pupil was pre-trained on"):
+    with pytest.raises(op.UserError, match="a change in the records of other dates that pupil learnt from"):
         op.run(plan, later, tmp_path / "run", models=["last-egfr", "pupil", "cox"])
 
 

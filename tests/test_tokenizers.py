@@ -119,7 +119,8 @@ def model_inputs(cdm, cutoffs):
             name: tokenizer(name).fit(timelines).dataset(timelines).to_dict() for name in REGISTRY.names("tokenizer")
         }
         for name in REGISTRY.names("feature set"):
-            features = REGISTRY.build("feature set", {"use": name})
+            options = {"predictors": ["age", "egfr", "uacr"]} if name == "named" else {}
+            features = REGISTRY.build("feature set", {"use": name, **options})
             state = features.fit(timelines)
             tables = timelines.map(lambda timeline, f=features, s=state: f.transform(s, timeline), features.window)
             found[name] = pd.concat(tables).fillna(-1).to_dict("list")

@@ -43,7 +43,7 @@ class KeptFits:
             if name in encoders:
                 hashes[f"the encoder of {name}"] = fingerprint(encoders[name].fingerprint)
             if study.model(name).pretrains:
-                hashes[f"the records that {name} was pre-trained on"] = data.population_fingerprint
+                hashes[f"the records of other dates that {name} learnt from"] = data.population_fingerprint
         return cls(folder, common, own)
 
     @property

@@ -46,8 +46,7 @@ def pretrain_encoder(recipe: Recipe, task: Task, folder: Path) -> None:
         hidden_size=size.hidden,
     )
     transformers.set_seed(task.seed)
-    network, history = objective.initial_model(config, tokenizer), History()
-    notes: list[str] = []
+    network, history, notes = objective.initial_model(config, tokenizer), History(), list[str]()
     examples = [objective.examples(task, tokenizer, held_out) for held_out in (False, True) if size.pretrain_epochs]
     if examples and all(len(timelines) for timelines, _ in examples):
         training, validation = (

@@ -35,7 +35,6 @@ def in_row_order(parts: Iterable[tuple[np.ndarray, torch.Tensor]]) -> torch.Tens
 
 
 @torch.no_grad()
-@gpu_settings()
 def _features_and_targets(network: Any, rows: "Dataset", columns: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
     table = rows.with_format("arrow")[:: -(-len(rows) // _MOST_SAMPLES)]
     batches = table_batches(table.select([*columns, "length"]), network.device.type)
@@ -43,6 +42,7 @@ def _features_and_targets(network: Any, rows: "Dataset", columns: list[str]) -> 
     return features.double(), torch.tensor(np.stack(table["labels"].to_numpy()))
 
 
+@gpu_settings()
 def fit_linear_probe(network: Any, head: Head, training: "Dataset", validation: "Dataset") -> tuple[float, float]:
     """Set a classifier's output layer by ridge regression on what it reads. Its present bias is the prior's mean.
 

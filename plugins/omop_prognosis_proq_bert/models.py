@@ -32,7 +32,8 @@ from omop_prognosis_proq_bert.series_tokens import ProqSeriesTokenizer
 
 _PAPER = Size(layers=6, heads=6, hidden=768, pretrain_epochs=64, epochs=64, learning_rate=1e-4, patience=5)
 _SAMPLES_FOR_THE_FULL_RATE = 8000
-_CLEAR_GAIN = 0.02  # a smaller fall in the validation loss is often chance, and the teacher guards against overfitting
+# A smaller fall in the validation loss is often chance, and the teacher guards against overfitting.
+_CLEAR_GAIN, _EVENTS_TO_SHOW_IT = 0.02, 100
 
 
 class ProqBertPaper(SequenceModel):
@@ -163,11 +164,13 @@ class ProqBert(SequenceModel):
             DistillationStage(**vars(stage), horizons=task.horizons, teacher_risks=teacher.risks(stage.timelines))
             for stage in stages
         ]
+        events = task.labels.case(task.horizons[-1])[task.validation].sum()
+        gain = _CLEAR_GAIN * max(1, _EVENTS_TO_SHOW_IT / max(events, 1))
         alone = replace(
             own,
             name="fine-tuning without the teacher",
             epochs=-(-own.epochs // 2),
-            least_gain=_CLEAR_GAIN,
+            least_gain=gain,
             learning_rate=rate,
         )
         return [*taught, alone]
