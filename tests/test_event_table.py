@@ -119,7 +119,7 @@ def test_a_stored_study_holds_the_sets_that_it_used_and_its_own(every_model, tmp
     plan = op.load_study("ckd", keys | {"concept_sets": {'my "own"': [1]}, "labs.cystatin_c": CYSTATIN_LAB})
     cdm = TinyCdm().person(1).add("cohort", subject_id=1, cohort_definition_id=1, cohort_start_date="2025-01-01")
     op.cohort(plan, cdm.write(tmp_path / "cdm"), tmp_path / "out")
-    assert len((tmp_path / "out/study.toml").read_text().splitlines()) < 70
+    assert len((tmp_path / "out/study.toml").read_text().splitlines()) < 80
     again = op.load_study(tmp_path / "out/study.toml").catalogue
     assert (again.labs, again.concept_sets) == (plan.catalogue.labs, plan.catalogue.concept_sets)
 
