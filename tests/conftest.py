@@ -25,6 +25,8 @@ QUICK = {
     "options.proq-bert": TINY_BERT
     | {"epochs": 3, "learning_rate": 0.01, "landmarks": 2000}
     | {"pretraining_samples": 2000},
+    "options.xgboost.landmarks": 2000,
+    "options.xgboost-imputed.landmarks": 0,
     "options.proq-bert-paper": TINY_BERT | {"tokenizer": {"max_length": 48}},
     "options.cehr-bert": TINY_BERT | {"tokenizer": {"max_length": 32}, "epochs": 3, "learning_rate": 0.01},
 }

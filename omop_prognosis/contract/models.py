@@ -253,6 +253,10 @@ class Model(Options, ABC):
         """How long this many `fits` to a `task` like this one will take, if that is worth a warning."""
         return None
 
+    def scaled_down(self, share: float) -> Model:
+        """The model for a trial on this `share` of the patients. Any option that counts samples should shrink too."""
+        return self
+
     def pretrain(self, task: Task, folder: Path) -> None:
         """Pre-train on a `task`, and save the encoder in a `folder`. Only one that `pretrains` is asked to."""
         raise NotImplementedError

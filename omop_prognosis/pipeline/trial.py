@@ -3,7 +3,6 @@
 import logging
 import tempfile
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
@@ -21,7 +20,6 @@ from omop_prognosis.sharing.calibrating import FEWEST_EVENTS
 from omop_prognosis.study import Study
 
 if TYPE_CHECKING:
-    from omop_prognosis.training.heads import Head
     from omop_prognosis.training.parts import Recipe
 
 log = logging.getLogger(__name__)
@@ -36,7 +34,7 @@ class _SequenceModel(Protocol):
 
     def recipe(self, registry: Registry) -> "Recipe": ...
 
-    def output_heads(self, horizons: Sequence[float]) -> "list[Head]": ...
+    def seconds_on_this_cpu(self, task: Task) -> float | None: ...
 
 
 def require_valid_options(study: Study) -> None:
@@ -64,13 +62,14 @@ def try_study(cohort: LabelledCohort, scratch: Path | None) -> Trial:
     few = _few_of(cohort)
     data = read_study_data(few, scratch, pretraining=any(model.pretrains for model in models.values()))
     scale = design.repeats * len(design.lookbacks) * sum(len(fold.development) for fold in folds) / len(few.labels)
+    share = len(few.labels) / len(folds[-1].development)
     seconds: dict[str, float | None] = {}
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         for name, model in models.items():
             task = make_task(data, few.folds()[-1], max(design.lookbacks), Path(folder, name), {})
             # A first fit also loads libraries, which must not be scaled up with the rest.
             attempts = 2 if len(folds[-1].development) > 4 * len(few.labels) else 1
-            one_fit = _seconds_of_a_fit(name, model, task, bool(needs[name]), attempts)
+            one_fit = _seconds_of_a_fit(name, model.scaled_down(share), task, bool(needs[name]), attempts)
             seconds[name] = None if one_fit is None else scale * float(one_fit)
     return Trial(data.covariates().shape[1], seconds)
 
@@ -97,7 +96,8 @@ def _few_of(cohort: LabelledCohort) -> LabelledCohort:
 def _seconds_of_a_fit(name: str, model: Model, task: Task, has_members: bool, attempts: int) -> float | None:
     try:
         if isinstance(model, _SequenceModel):
-            return _seconds_of_a_network(model, task)
+            # A borrowed encoder's size is in a bundle that may be on a hub.
+            return None if model.encoder else model.seconds_on_this_cpu(task)
         if estimate := model.estimated_run_time(task, 1):
             return estimate.seconds
         return None if has_members or model.has_encoder else min(_timed_fit(model, task) for _ in range(attempts))
@@ -105,15 +105,6 @@ def _seconds_of_a_fit(name: str, model: Model, task: Task, has_members: bool, at
         cause = error if isinstance(error, UserError) else type(error).__name__  # a library may quote a patient's value
         log.warning(f"A trial fit of {name} to {len(task.timelines):,} samples failed, so it has no estimate: {cause}")
         return None
-
-
-def _seconds_of_a_network(model: _SequenceModel, task: Task) -> float | None:
-    from omop_prognosis.training.devices import device_type
-    from omop_prognosis.training.run_time import cpu_seconds
-
-    if device_type() != "cpu" or model.encoder:  # a borrowed encoder's size is in a bundle that may be on a hub
-        return None
-    return cpu_seconds(model.recipe(task.study.registry), task, len(model.output_heads(task.horizons)), True)
 
 
 def _timed_fit(model: Model, task: Task) -> float:

@@ -195,11 +195,21 @@ class SequenceModel(Model):
         tokenizer = recipe.tokenizer.load(folders.public)
         return FittedSequenceModel(folders.public, tokenizer, recipe.network.classifier, self.output_heads(horizons))
 
-    def estimated_run_time(self, task: Task, fits: int) -> RunTime | None:
-        if device_type() != "cpu" or self.shape == self.sizes["laptop"]:
+    def fine_tuning_sequences(self, task: Task) -> float:
+        """About how many sequences one head's `stages` go through on a `task`, over all their epochs."""
+        return float((~task.validation).sum() * self.shape.epochs)
+
+    def seconds_on_this_cpu(self, task: Task) -> float | None:
+        """About how long one fit to a `task` takes, if no stage stops early. None where there is a GPU."""
+        if device_type() != "cpu":
             return None
-        heads = len(self.output_heads(task.horizons))
-        seconds = fits * cpu_seconds(self.recipe(task.study.registry), task, heads, self.encoder is None)
+        sequences = self.fine_tuning_sequences(task) * len(self.output_heads(task.horizons))
+        return cpu_seconds(self.recipe(task.study.registry), task, sequences, self.encoder is None)
+
+    def estimated_run_time(self, task: Task, fits: int) -> RunTime | None:
+        if self.shape == self.sizes["laptop"] or (one_fit := self.seconds_on_this_cpu(task)) is None:
+            return None
+        seconds = fits * one_fit
         return RunTime(seconds, ["size=laptop"]) if seconds >= _WORTH_A_WARNING or self.preset == "paper" else None
 
 

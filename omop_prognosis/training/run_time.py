@@ -10,20 +10,24 @@ from omop_prognosis.contract.timelines import Timelines
 from omop_prognosis.training.parts import Recipe
 
 _SAMPLES_MEASURED = 500
+_BESIDE_THE_LAYERS = 500_000  # what batching, embeddings and the head cost for a token, as operations
 
 
-def cpu_seconds(recipe: Recipe, task: Task, heads: int, pretrains: bool) -> float:
-    """For one fit with this many heads, if no stage stops early."""
+def cpu_seconds(recipe: Recipe, task: Task, sequences: float, pretrains: bool) -> float:
+    """For one fit that fine-tunes on this many sequences in all."""
     size, corpus = recipe.size, recipe.objective.corpus(task)
     tokenizer = recipe.tokenizer.fit(corpus.subsample(_SAMPLES_MEASURED))
 
     def operations(timelines: Timelines) -> float:
+        """For one of their sequences."""
         batches = tokenizer.record_batches(timelines.subsample(_SAMPLES_MEASURED))
         length = np.concatenate([batch["length"] for batch in batches]).astype(float)
-        return len(timelines) * size.layers * size.hidden * np.mean(72 * size.hidden * length + 12 * length**2)
+        layers = size.layers * size.hidden * (72 * size.hidden * length + 12 * length**2)
+        return float(np.mean(layers + _BESIDE_THE_LAYERS * length))
 
-    pretraining = operations(corpus) * size.pretrain_epochs * pretrains / len(task.study.design.lookbacks)
-    total = pretraining + operations(task.timelines) * size.epochs * heads
+    total = sequences * operations(task.timelines)
+    if pretrains and len(examples := recipe.objective.examples(task, tokenizer, held_out=False)[0]):
+        total += len(examples) * size.pretrain_epochs * operations(examples) / len(task.study.design.lookbacks)
     left, right = torch.ones(2048, size.hidden), torch.ones(size.hidden, 4 * size.hidden)
     began = time.perf_counter()
     for _ in range(5):

@@ -46,7 +46,8 @@ def register_studies() -> dict[str, dict[str, Any]]:
             "horizons": [730, 1095, 1460],
             "split": {"test": 0.3},
             "options": {
-                "proq-bert": {"size": "laptop", "pretraining_samples": 15_000, "landmarks": 20_000},
+                "proq-bert": {"size": "laptop", "pretraining_samples": 15_000, "landmarks": 10_000},
+                "xgboost": {"landmarks": 10_000},
                 "cehr-bert": {"size": "laptop", "epochs": 2, "tokenizer": {"max_length": 96}},
             },
         },

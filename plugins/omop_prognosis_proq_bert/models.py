@@ -1,8 +1,9 @@
 """ProQ-BERT as model plugins."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 from transformers import BertConfig
@@ -145,6 +146,14 @@ class ProqBert(SequenceModel):
             hidden_dropout_prob=0.0,
             **shared,
         )
+
+    def scaled_down(self, share: float) -> Self:
+        counts = {"landmarks": self.landmarks, "pretraining_samples": self.pretraining_samples}
+        return self.model_copy(update={name: math.ceil(share * count) for name, count in counts.items()})
+
+    def fine_tuning_sequences(self, task: Task) -> float:
+        later = len(landmarks(task, self.landmarks)[0]) if self.landmarks else 0
+        return super().fine_tuning_sequences(task) * (1.5 if self.teacher else 1) + later
 
     def fine_tuning_rate(self, samples: int) -> float:
         """The peak learning rate on this many training `samples`. A small cohort should move the encoder little."""

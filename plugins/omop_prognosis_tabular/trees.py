@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import xgboost
@@ -171,6 +171,9 @@ class XgboostImputed(_Trees):
     @property
     def samples_with_landmarks(self) -> int:
         return self.landmarks
+
+    def scaled_down(self, share: float) -> Self:
+        return self.model_copy(update={"landmarks": round(share * self.landmarks)})
 
     def quick_candidates(self) -> list[Settings]:
         shapes = ((4, 3, 0.3), (2, 1, 0.5), (6, 8, 0.2))
