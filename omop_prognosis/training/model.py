@@ -120,7 +120,7 @@ class SequenceModel(Model):
         return self
 
     def resolved(self) -> dict[str, Any]:
-        found = vars(self.shape) | super().resolved() | {"size": self.preset}
+        found = {"size": self.preset} | vars(self.shape) | super().resolved()
         found["tokenizer"] = self.tokenizer_settings
         del found["training_arguments"]  # left out if empty, so that earlier releases still open the bundle
         return found | ({"training_arguments": passed} if (passed := self.training_arguments.resolved()) else {})
