@@ -1,5 +1,6 @@
 """Under `torchrun` or `accelerate launch`, rank 0 does the whole job, and the others join it only to train."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ def leading() -> Iterator[bool]:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if not distributed.is_initialized():
         distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
     _group = distributed.new_group(backend="gloo", timeout=timedelta(days=30))  # the wait for data can be long
     try:
         if distributed.get_rank() == 0:
@@ -39,6 +41,8 @@ def leading() -> Iterator[bool]:
                 distributed.barrier(_group)
             yield False
     finally:
+        # A group's threads that outlive the interpreter can abort a process whose work is done.
+        distributed.destroy_process_group(_group)
         _group = None
 
 
